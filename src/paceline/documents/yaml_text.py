@@ -39,7 +39,9 @@ def resolve(value: Any, key: Key = ()) -> Any:
     """`value` with each `Unquoted` in it replaced by what YAML makes of it."""
     if isinstance(value, Unquoted):
         return value.value
-    if isinstance(value, list):
+    if len(key) > MAX_DEPTH:
+        raise too_deep(key)
+    if type(value) is list:
         return [resolve(item, (*key, index)) for index, item in enumerate(value)]
     if type(value) is not dict:
         return value
