@@ -1,0 +1,143 @@
+"""Collectives on tensors, behind one interface; here, torch.distributed's."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+Op = Literal["sum", "min", "max"]
+Wait = Callable[[], object]
+
+# Transports time out this many seconds after the watchdog, which can say who is late.
+TRANSPORT_GRACE = 30
+
+_UNUSED_TAG = 0x70616365
+_TORCH_OPS = {"sum": dist.ReduceOp.SUM, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
+
+
+class ChannelError(RuntimeError):
+    """A peer is gone, or is doing something else."""
+
+
+@dataclass(frozen=True)
+class SumBuffer:
+    """A tensor that is summed over the processes again and again, in place."""
+
+    tensor: Tensor
+    sum: Callable[[], object]
+    start_sum: Callable[[], Wait]  # Sums in the background; call what it returns to wait.
+
+
+class Channel(ABC):
+    """Every member makes the same calls in the same order, on contiguous tensors of one shape."""
+
+    rank: int
+    size: int
+
+    @abstractmethod
+    def all_reduce(self, tensor: Tensor, op: Op = "sum") -> None: ...
+
+    @abstractmethod
+    def broadcast(self, tensor: Tensor, source: int = 0) -> None: ...
+
+    @abstractmethod
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        """The members' one-dimensional tensors, as rows."""
+
+    @abstractmethod
+    def allocate(self, count: int, dtype: torch.dtype) -> SumBuffer:
+        """`count` zeros on the device, wherever this channel sums them fastest."""
+
+    @abstractmethod
+    def abort(self) -> None:
+        """From any thread: make waiting and later calls raise."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class TorchChannel(Channel):
+    """On NCCL, a call orders the current stream after the collective and does not block."""
+
+    def __init__(self, process_group: Any, device: torch.device) -> None:
+        self.rank = process_group.rank()
+        self.size = process_group.size()
+        self._group = process_group
+        self._device = device
+
+    def all_reduce(self, tensor: Tensor, op: Op = "sum") -> None:
+        self._start_reduce(tensor, op)()
+
+    def broadcast(self, tensor: Tensor, source: int = 0) -> None:
+        options = dist.BroadcastOptions()
+        options.rootRank = source
+        self._group.broadcast([as_bytes(tensor)], options).wait()
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        rows = tensor.new_empty(self.size, tensor.numel())
+        self._group.allgather([list(rows)], [tensor]).wait()
+        return rows
+
+    def allocate(self, count: int, dtype: torch.dtype) -> SumBuffer:
+        tensor = torch.zeros(count, dtype=dtype, device=self._device)
+        return SumBuffer(
+            tensor, lambda: self.all_reduce(tensor), lambda: self._start_reduce(tensor, "sum")
+        )
+
+    def abort(self) -> None:
+        if isinstance(self._group, dist.ProcessGroupGloo):
+            _break_gloo(self._group)
+
+    def close(self) -> None:
+        self._group = None
+
+    def _start_reduce(self, tensor: Tensor, op: Op) -> Wait:
+        options = dist.AllreduceOptions()
+        options.reduceOp = _TORCH_OPS[op]
+        real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+        wait: Wait = self._group.allreduce([real], options).wait
+        return wait
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """A contiguous tensor's memory; every back end can send that, whatever the dtype."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def is_transport_error(error: BaseException) -> bool:
+    """gloo raises plain RuntimeErrors, which only their text tells from the user's."""
+    if isinstance(error, ChannelError | dist.DistError):
+        return True
+    return type(error) is RuntimeError and "gloo/transport" in str(error)
+
+
+def break_process_groups() -> None:
+    """Wake whatever waits in any of torch's process groups: FSDP's, DeepSpeed's or the user's."""
+    if not dist.is_initialized():
+        return
+    accelerated = False
+    for group in list(dist.distributed_c10d._world.pg_map):
+        for device in group._device_types:
+            backend = group._get_backend(device)
+            if isinstance(backend, dist.ProcessGroupGloo):
+                _break_gloo(backend)
+            else:
+                accelerated = True
+    if accelerated:
+        # All at once: NCCL can deadlock when its communicators are aborted one by one.
+        with contextlib.suppress(RuntimeError, ValueError, AssertionError):
+            dist.distributed_c10d._abort_process_group()
+
+
+def _break_gloo(gloo: Any) -> None:
+    # gloo's `abort` does nothing, but a receive that times out closes all of its connections.
+    for peer in range(gloo.size()):
+        if peer != gloo.rank():
+            with contextlib.suppress(RuntimeError):
+                gloo.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))

@@ -1,0 +1,109 @@
+"""The one process-wide thing: what all of a process's groups have in common."""
+
+import atexit
+import os
+import sys
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+from weakref import WeakSet
+
+import torch
+import torch.distributed as dist
+
+from paceline.group.channel import TRANSPORT_GRACE, Channel, TorchChannel, break_process_groups
+from paceline.group.devices import default_backend
+from paceline.group.guard import Guard
+from paceline.group.shared_memory import open_shared_channel
+from paceline.group.watchdog import Watchdog
+
+T = TypeVar("T")
+
+
+class Connection:
+    """Opens channels, and closes them all when the job fails or the process ends."""
+
+    def __init__(
+        self,
+        device: torch.device,
+        backend: str | None,
+        timeout: float,
+        store: dist.Store | None = None,
+        rank: int = 0,
+        size: int = 1,
+    ) -> None:
+        self.device = device
+        self.backend = backend or default_backend(device)
+        self.timeout = timeout
+        self.store = store
+        self.rank = rank
+        self.size = size
+        self.guard = Guard(rank)
+        # A user who names a back end gets that one, for everything that it can carry.
+        self._may_share_memory = backend is None and device.type == "cpu"
+        self._channels: WeakSet[Channel] = WeakSet()
+        self._attachments: dict[Callable[[], Any], Any] = {}
+
+    @property
+    def launched(self) -> bool:
+        return self.store is not None
+
+    @property
+    def transport_timeout(self) -> timedelta:
+        return timedelta(seconds=self.timeout + TRANSPORT_GRACE)
+
+    def attachment(self, kind: Callable[[], T]) -> T:
+        """The one `kind()` of this connection, for parts whose objects must find each other."""
+        if kind not in self._attachments:
+            self._attachments[kind] = kind()
+        found: T = self._attachments[kind]
+        return found
+
+    def open_gloo(self, name: str, ranks: list[int]) -> Channel:
+        """A channel of its own, so that its traffic cannot be taken for any other's."""
+        assert self.store is not None
+        store = dist.PrefixStore(f"gloo/{name}", self.store)
+        rank = ranks.index(self.rank)
+        gloo = dist.ProcessGroupGloo(store, rank, len(ranks), self.transport_timeout)
+        return self.keep(TorchChannel(gloo, self.device))
+
+    def fastest(self, fallback: Channel, *, setup: Channel, one_machine: bool) -> Channel:
+        """Shared memory where every member can use it, and otherwise `fallback`."""
+        if one_machine and self._may_share_memory:
+            shared = open_shared_channel(setup, fallback, self.transport_timeout)
+            if shared is not None:
+                return self.keep(shared)
+        return fallback
+
+    def keep(self, channel: Channel) -> Channel:
+        self._channels.add(channel)
+        return channel
+
+    def watch(self, *, hosts_store: bool, owns_default_group: bool) -> None:
+        """Start the watchdog, and arrange to leave in good order."""
+        assert self.store is not None
+        watchdog = None
+        if self.size > 1:
+            watchdog = Watchdog(self.guard, self.store, self.size, self.timeout, self._abort)
+        atexit.register(self._close, os.getpid(), watchdog, hosts_store, owns_default_group)
+
+    def _abort(self) -> None:
+        for channel in list(self._channels):
+            channel.abort()
+        break_process_groups()
+
+    def _close(
+        self, pid: int, watchdog: Watchdog | None, hosts_store: bool, owns_default_group: bool
+    ) -> None:
+        if os.getpid() != pid:
+            return
+        crash = getattr(sys, "last_value", None)
+        if watchdog is not None:
+            watchdog.leave(crash, hosts_store=hosts_store)
+        if crash is not None and self.guard.failure is None:
+            self._abort()  # Waiting for collectives that will never be joined would hang.
+        # gloo's threads must end while the interpreter can still free their tensors.
+        for channel in list(self._channels):
+            channel.close()
+        if owns_default_group and dist.is_initialized() and not (crash or self.guard.failure):
+            dist.destroy_process_group()

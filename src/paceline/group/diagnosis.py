@@ -1,0 +1,157 @@
+"""From each process's account of itself, tell a fault from a wait. Nothing here communicates."""
+
+import graphlib
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Self
+
+from paceline.group.guard import Call
+
+RULE = "Every process must make the same calls, in the same order."
+_MOST_LINES = 12
+
+
+@dataclass(frozen=True, kw_only=True)
+class Account:
+    """Where one process was when it was asked."""
+
+    roll: int = 0  # The roll call that this answers.
+    counts: dict[str, int] = field(default_factory=dict)
+    history: list[Call] = field(default_factory=list)
+    call: Call | None = None
+    members: str = ""  # Of the call's group, as `spans` writes them.
+    waited: float = 0.0
+    where: str = ""
+    lost_contact: bool = False
+    exit: str | None = None
+
+    def encode(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def decode(cls, text: bytes) -> Self:
+        fields = json.loads(text)
+        fields["history"] = [Call(*call) for call in fields["history"]]
+        fields["call"] = fields["call"] and Call(*fields["call"])
+        return cls(**fields)
+
+
+Accounts = Mapping[int, Account]
+
+
+def find_fault(accounts: Accounts, silent: Iterable[int] = ()) -> str | None:
+    """What makes the job certain to hang, if anything does; `silent` processes did not answer."""
+    if differing := _differing_calls(accounts):
+        return describe_calls(differing)
+    waits = _waits(accounts)
+    if gone := {rank for late in waits.values() for rank in late if accounts[rank].exit}:
+        return f"{processes(gone)} exited while others still need it.\n{whereabouts(accounts)}"
+    if _is_circular(waits, accounts):
+        return f"The processes wait for each other.\n{whereabouts(accounts)}\n{RULE}"
+    if any(account.lost_contact for account in accounts.values()):
+        crashed = [rank for rank, account in accounts.items() if account.exit]
+        if lost := list(silent) or crashed:
+            return f"{processes(lost)} has ended or cannot be reached.\n{whereabouts(accounts)}"
+    return None
+
+
+def describe_wait(accounts: Accounts, silent: Iterable[int]) -> tuple[float, str] | None:
+    """The longest wait for a process that is behind, in seconds and in words."""
+    waits, late, longest = _waits(accounts), set(silent), 0.0
+    unanswered = bool(late)
+    for account in accounts.values():
+        behind = waits[account.call[:2]] if account.call else []
+        if behind or (account.call and unanswered):
+            late.update(behind)
+            longest = max(longest, account.waited)
+    if not longest:
+        return None
+    lines = whereabouts(accounts, dict.fromkeys(silent, "does not answer"))
+    return longest, f"Waited {longest:.0f} s for {processes(late).lower()}.\n{lines}"
+
+
+def describe_calls(calls: Mapping[int, Call], advice: str = RULE) -> str:
+    lines = _grouped({rank: f"{call.what} at {call.where}" for rank, call in calls.items()})
+    return f"The processes are out of step.\n{lines}\n{advice}"
+
+
+def whereabouts(accounts: Accounts, others: Mapping[int, str] | None = None) -> str:
+    return _grouped({rank: _doing(found) for rank, found in accounts.items()} | dict(others or {}))
+
+
+def processes(ranks: Iterable[int]) -> str:
+    ranks = list(ranks)
+    return f"{'Process' if len(ranks) == 1 else 'Processes'} {spans(ranks)}"
+
+
+def spans(ranks: Iterable[int]) -> str:
+    """0, 1, 2, 5 as "0-2, 5"."""
+    runs: list[list[int]] = []
+    for rank in sorted(ranks):
+        if runs and runs[-1][1] == rank - 1:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank])
+    return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+
+
+def _unspan(text: str) -> list[int]:
+    runs = (run.split("-") for run in text.split(", "))
+    return [rank for run in runs for rank in range(int(run[0]), int(run[-1]) + 1)]
+
+
+def _doing(account: Account) -> str:
+    if account.exit:
+        last = account.history[-1] if account.history else None
+        return account.exit + (f"; its last call was {last.what} at {last.where}" if last else "")
+    if account.call is None:
+        return f"is at {account.where}"
+    inside = "" if account.where == account.call.where else f" (now at {account.where})"
+    return f"is in {account.call.what} at {account.call.where}{inside}"
+
+
+def _grouped(lines: Mapping[int, str]) -> str:
+    by_text = defaultdict(list)
+    for rank in sorted(lines):
+        by_text[lines[rank]].append(rank)
+    shown = [f"  {processes(ranks).lower()}: {text}" for text, ranks in by_text.items()]
+    if len(shown) > _MOST_LINES:
+        shown[_MOST_LINES:] = [f"  and {len(shown) - _MOST_LINES} more places"]
+    return "\n".join(shown)
+
+
+def _differing_calls(accounts: Accounts) -> dict[int, Call] | None:
+    """The earliest call of a group that its members made differently."""
+    by_turn: dict[tuple[int, str], dict[int, Call]] = defaultdict(dict)
+    for rank, account in accounts.items():
+        for call in account.history:
+            by_turn[call.number, call.group][rank] = call
+    for turn in sorted(by_turn):
+        if len({call.what for call in by_turn[turn].values()}) > 1:
+            return by_turn[turn]
+    return None
+
+
+def _waits(accounts: Accounts) -> dict[tuple[str, int], list[int]]:
+    """For each call that someone is in, the members that have not reached it."""
+    waits = {}
+    for account in accounts.values():
+        if account.call is not None and (turn := account.call[:2]) not in waits:
+            group, number = turn
+            members = (rank for rank in _unspan(account.members) if rank in accounts)
+            waits[turn] = [rank for rank in members if accounts[rank].counts.get(group, 0) < number]
+    return waits
+
+
+def _is_circular(waits: Mapping[tuple[str, int], list[int]], accounts: Accounts) -> bool:
+    graph = {
+        turn: {call[:2] for rank in late if (call := accounts[rank].call)}
+        for turn, late in waits.items()
+    }
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError:
+        return True
+    return False

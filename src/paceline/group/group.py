@@ -1,0 +1,167 @@
+"""`Group`: some processes, and the calls that they make together."""
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, TypeVar, overload
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from paceline.group import reduction
+from paceline.group.link import Link
+from paceline.group.packing import pack, unpack
+
+T = TypeVar("T")
+Sliceable = TypeVar("Sliceable", bound=Sequence[Any] | torch.Tensor | np.ndarray[Any, Any])
+
+_NO_ITEM = object()
+
+
+class Group:
+    """Processes that work together. `paceline.init()` returns the group of them all.
+
+    Every member makes the same calls in the same order; where they do not, all raise
+    `OutOfStepError`. The attributes and `split` never communicate.
+    """
+
+    def __init__(
+        self,
+        link: Link,
+        process_group: dist.ProcessGroup | None,
+        local_rank: int,
+        *,
+        alone: "Group | None" = None,
+        node: "Group | None" = None,
+    ) -> None:
+        self._link = link
+        self._process_group = process_group
+        self._local_rank = local_rank
+        self._alone = alone or self
+        self._node = node or self
+
+    @property
+    def rank(self) -> int:
+        """This process's number in the group, from 0."""
+        return self._link.rank
+
+    @property
+    def size(self) -> int:
+        return self._link.size
+
+    @property
+    def local_rank(self) -> int:
+        """This process's number among all of the job's on its machine."""
+        return self._local_rank
+
+    @property
+    def device(self) -> torch.device:
+        return self._link.connection.device
+
+    @property
+    def is_main(self) -> bool:
+        return self._link.rank == 0
+
+    @property
+    def launched(self) -> bool:
+        """Whether a launcher started this job, even with one process."""
+        return self._link.connection.launched
+
+    @property
+    def node(self) -> "Group":
+        """The members on this process's machine."""
+        return self._node
+
+    @property
+    def alone(self) -> "Group":
+        """This process by itself."""
+        return self._alone
+
+    @property
+    def process_group(self) -> dist.ProcessGroup:
+        """torch's own group of these processes. Under a plain `python`, first use starts it."""
+        if self._process_group is None:
+            if not dist.is_initialized():
+                backend = self._link.connection.backend
+                dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+            self._process_group = dist.group.WORLD
+        assert self._process_group is not None
+        return self._process_group
+
+    def barrier(self) -> None:
+        """Return once every member has called it. It does not wait for work queued on a GPU."""
+        self._link.barrier("barrier")
+
+    def broadcast(self, value: T) -> T:
+        """The main process's `value`, on every member."""
+        received: T = self._link.broadcast("broadcast", value)
+        return received
+
+    def reduce(self, value: T, op: Literal["sum", "mean", "min", "max"] = "sum") -> T:
+        """Combine every member's number, tensor or array into a new one, without a gradient."""
+        combined: T = reduction.reduce(self._link, value, op)
+        return combined
+
+    @contextlib.contextmanager
+    def main_first(self) -> Iterator[None]:
+        """The main process runs the block, and then the others do, say to share a download."""
+        if not self.is_main:
+            self._link.barrier("main_first")
+        yield
+        if self.is_main:
+            self._link.barrier("main_first")
+
+    @overload
+    def split(self, items: Sliceable) -> Sliceable: ...
+    @overload
+    def split(self, items: Iterable[T]) -> list[T]: ...
+    def split(self, items: Any) -> Any:
+        """This process's share, `items[rank::size]`. `gather` puts the shares back together."""
+        if isinstance(items, Mapping | str | bytes | set | frozenset):
+            raise TypeError(
+                f"split takes an ordered sequence of items, not a {type(items).__name__}. "
+                "Pass a list, in the same order on every process."
+            )
+        if isinstance(items, list | tuple | range | torch.Tensor | np.ndarray):
+            return items[self.rank :: self.size]
+        if hasattr(items, "__getitem__") and hasattr(items, "__len__"):
+            by_position = getattr(items, "iloc", items)
+            return [by_position[index] for index in range(self.rank, len(items), self.size)]
+        return list(itertools.islice(items, self.rank, None, self.size))
+
+    def gather(self, items: Iterable[T]) -> list[T]:
+        """Every member's items in one list, interleaved by rank: the inverse of `split`.
+
+        Members may bring any number of items, of any kind. `gather([x])` is a list by rank.
+        Tensors arrive on the CPU.
+        """
+        single = isinstance(items, torch.Tensor | np.ndarray | Mapping | str | bytes)
+        if single or not isinstance(items, Iterable):
+            raise TypeError(
+                f"gather takes an iterable of items, not a bare {type(items).__name__}. "
+                "For one value from each process, write gather([value])."
+            )
+        shares = map(unpack, self._link.exchange("gather", pack(items, for_gather=True)))
+        rounds = itertools.zip_longest(*shares, fillvalue=_NO_ITEM)
+        gathered: list[Any] = [item for turn in rounds for item in turn if item is not _NO_ITEM]
+        return gathered
+
+    def __repr__(self) -> str:
+        return f"Group(rank={self.rank}, size={self.size}, device='{self.device}')"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Group":
+        return self
+
+    def __reduce__(self) -> Any:
+        raise TypeError("A Group cannot be pickled. Keep its rank and size instead.")
+
+
+def link_of(group: Group) -> Link:
+    """For Paceline's other parts: what lies under a group."""
+    if not isinstance(group, Group):
+        raise TypeError(
+            f"The first argument must be a Group, not a {type(group).__name__}. "
+            "Pass what paceline.init() returned."
+        )
+    return group._link

@@ -1,0 +1,107 @@
+"""A process's own record of the calls that it makes with others. Keeping it sends nothing."""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from types import FrameType, TracebackType
+from typing import NamedTuple
+
+import torch
+
+from paceline.group.channel import is_transport_error
+
+_LIBRARIES = (
+    f"{Path(__file__).parents[1]}{os.sep}",
+    f"{Path(torch.__file__).parent}{os.sep}",
+    contextlib.__file__,
+)
+_REMEMBERED_CALLS = 64
+
+
+class OutOfStepError(RuntimeError):
+    """The processes did not make the same calls in the same order, or one of them is gone."""
+
+
+class Call(NamedTuple):
+    group: str
+    number: int  # Counts a group's calls from 1.
+    what: str
+    where: str
+
+
+class Guard:
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+        self.groups: dict[str, list[int]] = {}
+        self.counts: dict[str, int] = {}
+        self.history: deque[Call] = deque(maxlen=_REMEMBERED_CALLS)
+        self.open_calls: list[Call] = []
+        self.last_progress = time.monotonic()
+        self.thread = threading.get_ident()
+        self.failure: Exception | None = None
+        # The watchdog's: asks the other processes why a channel broke, and sets `failure`.
+        self.investigate: Callable[[], None] = lambda: None
+
+    def add_group(self, name: str, ranks: list[int]) -> None:
+        self.groups[name] = ranks
+        self.counts[name] = 0
+
+    def record(self, group: str, what: str, where: str | None = None) -> Call:
+        if self.failure is not None:
+            raise self.failure
+        self.counts[group] = number = self.counts[group] + 1
+        call = Call(group, number, what, where or user_line(sys._getframe()))
+        self.history.append(call)
+        self.last_progress = time.monotonic()
+        return call
+
+    def advance(self, group: str, what: str) -> None:
+        """Record one more collective of a call that is under way, such as a sharded forward."""
+        where = self.open_calls[-1].where if self.open_calls else None
+        call = self.record(group, what, where)
+        if self.open_calls:
+            self.open_calls[-1] = call
+
+
+class Guarded:
+    """The span of one call, in which this process may have to wait for others."""
+
+    __slots__ = ("_call", "_guard")
+
+    def __init__(self, guard: Guard, group: str, what: str) -> None:
+        self._guard = guard
+        self._call = guard.record(group, what)
+
+    def __enter__(self) -> Call:
+        self._guard.open_calls.append(self._call)
+        return self._call
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        guard = self._guard
+        try:
+            if error is not None and is_transport_error(error):
+                guard.investigate()
+                if guard.failure is not None:
+                    raise guard.failure from None
+        finally:
+            guard.open_calls.pop()
+            guard.last_progress = time.monotonic()
+
+
+def user_line(frame: FrameType | None) -> str:
+    """The innermost file:line of a stack that is neither Paceline's nor torch's."""
+    while frame is not None:
+        if frame.f_back is None or not frame.f_code.co_filename.startswith(_LIBRARIES):
+            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        frame = frame.f_back
+    return "an unknown line"

@@ -1,0 +1,145 @@
+"""A group's channels, and the guarded exchanges on which its calls and the other parts build."""
+
+import contextlib
+import traceback
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import xxhash
+
+from paceline.group.channel import Channel
+from paceline.group.connection import Connection
+from paceline.group.diagnosis import RULE, describe_calls
+from paceline.group.guard import Call, Guard, Guarded, OutOfStepError
+from paceline.group.packing import pack, unpack
+
+_LOOP_ADVICE = (
+    "Processes run a `shard` or `predict` loop different numbers of times, so they cannot make a "
+    "call together inside it. Collect the results, and gather once, after the loop."
+)
+
+
+class Link:
+    """`what` names a call in errors, and must be the same on every member.
+
+    Attributes:
+        ranks: the members' ranks in the whole job.
+        host: carries messages between the CPUs, and so never waits for a GPU's stream.
+        tensors: carries the engine's tensors between devices. A lone process has neither.
+    """
+
+    host: Channel
+    tensors: Channel
+
+    def __init__(
+        self, connection: Connection, name: str, ranks: list[int], guard: Guard | None = None
+    ) -> None:
+        self.connection = connection
+        self.name = name
+        self.ranks = ranks
+        self.rank = ranks.index(connection.rank)
+        self.size = len(ranks)
+        self.guard = guard or connection.guard
+        self.guard.add_group(name, ranks)
+        self.children = 0  # How many links have been made from this one, to name the next.
+        self._loops_begun = 0
+        self._open_loops: list[int] = []
+
+    def guarded(self, what: str) -> AbstractContextManager[object]:
+        """Put around collectives that wait for the other members. It sends nothing itself."""
+        if self.size == 1:
+            return contextlib.nullcontext()
+        return Guarded(self.guard, self.name, what)
+
+    def advance(self, what: str) -> None:
+        """Note one more collective of a guarded span, such as a sharded layer's."""
+        if self.size > 1:
+            self.guard.advance(self.name, what)
+
+    def begin_loop(self) -> int:
+        """A number for a loop whose length differs between members. All begin the same loops."""
+        self._loops_begun += 1
+        return self._loops_begun
+
+    @contextlib.contextmanager
+    def inside_loop(self, loop: int) -> Iterator[None]:
+        self._open_loops.append(loop)
+        try:
+            yield
+        finally:
+            self._open_loops.remove(loop)
+
+    @contextlib.contextmanager
+    def agreed(self, what: str, size: int = 0) -> Iterator[int]:
+        """Like `guarded`, but first checks that all make this call. Gives the largest `size`."""
+        with Guarded(self.guard, self.name, what) as call:
+            yield self._agree(call, size)
+
+    def barrier(self, what: str) -> None:
+        if self.size > 1:
+            with self.agreed(what):
+                pass
+
+    def broadcast(self, what: str, value: Any, source: int = 0) -> Any:
+        if self.size == 1:
+            return value
+        packed = pack([value]) if self.rank == source else None
+        with self.agreed(what, len(packed or b"")) as size:
+            message = _bytes_tensor(size, packed)
+            self.host.broadcast(message, source)
+        return value if self.rank == source else unpack(message.numpy().data)[0]
+
+    def all_gather(self, what: str, value: Any) -> list[Any]:
+        """Every member's value, by rank."""
+        if self.size == 1:
+            return [value]
+        return [unpack(packed)[0] for packed in self.exchange(what, pack([value]))]
+
+    def exchange(self, what: str, packed: memoryview) -> list[memoryview]:
+        if self.size == 1:
+            return [packed]
+        with self.agreed(what, len(packed)) as longest:
+            return self._exchange(packed, longest)
+
+    def _exchange(self, packed: memoryview, longest: int) -> list[memoryview]:
+        message = _bytes_tensor(8 + longest, len(packed).to_bytes(8), packed)
+        rows = (row.data for row in self.host.all_gather(message).numpy())
+        return [row[8 : 8 + int.from_bytes(row[:8])] for row in rows]
+
+    def _agree(self, call: Call, size: int) -> int:
+        # Every call opens with this one message, so different calls meet here, harmlessly.
+        signature = xxhash.xxh32_intdigest(f"{call.number} {call.what}".encode())
+        loop = self._open_loops[-1] if self._open_loops else 0
+        header = torch.tensor([signature, -signature, loop, -loop, size], device="cpu")
+        self.host.all_reduce(header, "max")
+        highest, lowest, last_loop, first_loop, largest = header.tolist()
+        if highest != -lowest or last_loop != -first_loop:
+            self._explain(call, loop, same_call=highest == -lowest)
+        return int(largest)
+
+    def _explain(self, call: Call, loop: int, same_call: bool) -> None:
+        stack = [(frame.f_code.co_name, line) for frame, line in traceback.walk_stack(None)]
+        packed = pack([call, loop, stack])
+        longest = torch.tensor([len(packed)], device="cpu")
+        self.host.all_reduce(longest, "max")
+        found = map(unpack, self._exchange(packed, int(longest)))
+        calls, loops, stacks = zip(*found, strict=True)
+        # A process may leave a loop early and keep its iterator, while another runs it out.
+        if same_call and len(set(loops) - {0}) == 1 and all(other == stack for other in stacks):
+            return
+        # All know of this fault and raise it; the watchdog must not find it a second time.
+        self.guard.history.clear()
+        self.guard.counts[self.name] = max(other.number for other in calls)
+        advice = _LOOP_ADVICE if len(set(loops)) > 1 else RULE
+        raise OutOfStepError(describe_calls(dict(zip(self.ranks, calls, strict=True)), advice))
+
+
+def _bytes_tensor(size: int, *parts: bytes | memoryview | None) -> torch.Tensor:
+    message = torch.zeros(size, dtype=torch.uint8, device="cpu")
+    memory, start = message.numpy().data, 0
+    for part in filter(None, parts):
+        memory[start : start + len(part)] = part
+        start += len(part)
+    return message

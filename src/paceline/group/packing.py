@@ -1,0 +1,82 @@
+"""Any values as one run of bytes, with tensors as their raw memory."""
+
+import io
+import pickle
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline.group.channel import as_bytes
+
+
+def pack(items: Iterable[Any], *, for_gather: bool = False) -> memoryview:
+    """Each item is copied as it is consumed, so a generator never holds two on the device.
+
+    A tensor on an accelerator arrives on the receiver's, unless this is `for_gather`.
+    """
+    stream = io.BytesIO()
+    for item in items:
+        try:
+            _Packer(stream, for_gather).dump(item)
+        except (pickle.PicklingError, AttributeError) as error:
+            raise TypeError(
+                f"A {type(item).__name__} cannot be sent to other processes: {error}. "
+                "Send tensors, plain values, or instances of classes that a module defines."
+            ) from None
+    return stream.getbuffer()
+
+
+def unpack(packed: memoryview) -> list[Any]:
+    stream, items = io.BytesIO(packed), []
+    while stream.tell() < len(packed):
+        items.append(pickle.load(stream))
+    return items
+
+
+class _Packer(pickle.Pickler):
+    def __init__(self, stream: io.BytesIO, for_gather: bool) -> None:
+        super().__init__(stream, protocol=5)
+        self._for_gather = for_gather
+
+    def reducer_override(self, obj: Any) -> Any:
+        if not isinstance(obj, Tensor):
+            return NotImplemented
+        if obj.requires_grad:
+            if self._for_gather:
+                raise ValueError(
+                    f"gather got a tensor of shape {tuple(obj.shape)} that requires grad, and its "
+                    "gradient would be lost. Pass tensor.detach(), or gather under torch.no_grad()."
+                )
+            obj = obj.detach()
+        accelerated = not (self._for_gather or obj.is_cpu)
+        plain = obj.layout is torch.strided and not (obj.is_quantized or obj.is_nested)
+        if type(obj) is Tensor and plain:
+            memory = as_bytes(obj.cpu().resolve_conj().resolve_neg().contiguous())
+            buffer = pickle.PickleBuffer(memory.numpy())
+            return _dense, (buffer, obj.dtype, tuple(obj.shape), accelerated)
+        if hasattr(obj, "full_tensor"):
+            raise TypeError(
+                f"A sharded tensor of shape {tuple(obj.shape)} cannot be sent to other processes. "
+                "Pass tensor.full_tensor() for all of it, or tensor.to_local() for this share."
+            )
+        saved = io.BytesIO()
+        torch.save(obj.cpu().clone(), saved)
+        return _special, (saved.getvalue(), accelerated)
+
+
+def _dense(
+    memory: bytearray, dtype: torch.dtype, shape: tuple[int, ...], accelerated: bool
+) -> Tensor:
+    if not memory:
+        return _placed(torch.empty(shape, dtype=dtype, device="cpu"), accelerated)
+    return _placed(torch.frombuffer(memory, dtype=dtype).view(shape).clone(), accelerated)
+
+
+def _special(saved: bytes, accelerated: bool) -> Tensor:
+    return _placed(torch.load(io.BytesIO(saved), weights_only=False), accelerated)
+
+
+def _placed(tensor: Tensor, accelerated: bool) -> Tensor:
+    return tensor.to(torch.accelerator.current_accelerator()) if accelerated else tensor

@@ -1,0 +1,17 @@
+"""The marker for saved state that differs between processes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class PerProcess:
+    """Wraps the part of a `state_dict()` that each process has for itself.
+
+    A checkpoint stores every process's `value`. Loading hands back all of them as `saved`, by the
+    rank that saved them, since the number of processes may have changed. `value` is then this
+    rank's, or None where there was no such rank.
+    """
+
+    value: Any
+    saved: tuple[Any, ...] | None = None

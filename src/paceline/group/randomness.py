@@ -1,0 +1,75 @@
+"""The global random generators: seeding them, and lending them to one position in a run."""
+
+import operator
+import random
+import secrets
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from paceline.group.group import Group, link_of
+
+_SEEDS = range(2**64)
+
+
+def seed(world: Group, value: int | None = None) -> int:
+    """Seed Python, NumPy and torch alike on every process, and return the seed.
+
+    Every process calls it. The main process's `value` counts; it is drawn where that is None.
+    """
+    chosen = secrets.randbits(32) if value is None else checked_seed(value)
+    agreed: int = link_of(world).broadcast("seed", chosen)
+    random.seed(agreed)
+    np.random.seed(agreed if agreed < 2**32 else divmod(agreed, 2**32))
+    torch.manual_seed(agreed)
+    return agreed
+
+
+def checked_seed(value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or int(value) not in _SEEDS:
+        raise ValueError(f"seed={value!r}: a seed is a whole number from 0 to 2**64 - 1.")
+    return operator.index(value)
+
+
+def derive_seed(*position: object) -> int:
+    """A seed that depends on these numbers and names alone, on any machine."""
+    return xxhash.xxh3_64_intdigest(repr(position).encode()) >> 1
+
+
+class Generators:
+    """Python's, NumPy's and torch's global generators, and that of `device`.
+
+    As a context manager, it puts them back afterwards as they were.
+    """
+
+    def __init__(self, device: torch.device | None = None) -> None:
+        self._device = None if device is None or device.type == "cpu" else device
+        self._saved: list[tuple[Any, ...]] = []
+
+    def seed(self, value: int) -> None:
+        # All three are one algorithm, and equal seeds could make their draws agree.
+        random.seed(value)
+        np.random.seed(value >> 31)
+        torch.default_generator.manual_seed(value)
+        if self._device is not None:
+            torch.get_device_module(self._device).manual_seed(value)
+
+    def __enter__(self) -> "Generators":
+        device = self._device
+        accelerator = device and torch.get_device_module(device).get_rng_state(device)
+        numpy = np.random.get_state(legacy=False)
+        cpu = torch.default_generator.get_state()
+        self._saved.append((random.getstate(), numpy, cpu, accelerator))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        python, numpy, cpu, accelerator = self._saved.pop()
+        random.setstate(python)
+        if numpy["bit_generator"] == "MT19937":
+            numpy["state"]["key"] = numpy["state"]["key"].tolist()  # Read 20 times as fast.
+        np.random.set_state(numpy)
+        torch.default_generator.set_state(cpu)
+        if self._device is not None:
+            torch.get_device_module(self._device).set_rng_state(accelerator, self._device)

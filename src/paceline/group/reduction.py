@@ -1,0 +1,59 @@
+"""`Group.reduce`: one value from every process's."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paceline.group.channel import Op
+from paceline.group.link import Link
+
+_OPS = ("sum", "mean", "min", "max")
+
+
+def reduce(link: Link, value: Any, op: str) -> Any:
+    if op not in _OPS:
+        raise ValueError(f"op={op!r} is not a reduction. Use one of {', '.join(map(repr, _OPS))}.")
+    if isinstance(value, np.ndarray):
+        return reduce(link, torch.from_numpy(value.copy()), op).numpy()
+    if not isinstance(value, int | float | np.number | np.bool_ | Tensor):
+        raise TypeError(
+            f"reduce takes a number, a tensor or an array, not a {type(value).__name__}. "
+            "For other values, combine the list that gather([value]) returns."
+        )
+    combine = cast(Op, "sum" if op == "mean" else op)
+    if isinstance(value, Tensor):
+        counted = value.dtype is torch.bool and combine == "sum"
+        value = value.detach().long() if counted else value.detach()
+    elif isinstance(value, np.generic):
+        value = value.item()
+    is_scalar = not isinstance(value, Tensor) or value.ndim == 0
+    total = (_reduce_scalar if is_scalar else _reduce_tensor)(link, value, op, combine)
+    return total / link.size if op == "mean" else total
+
+
+def _reduce_scalar(link: Link, value: Any, name: str, op: Op) -> Any:
+    """Types may differ: a process that saw no batch still holds the 0 that it started from."""
+    values = link.all_gather(f"reduce({name!r}) of shape ()", value)
+    if tensors := [found for found in values if isinstance(found, Tensor)]:
+        if op == "sum":
+            return functools.reduce(operator.add, values, 0)
+        values = [torch.as_tensor(found, device=tensors[0].device) for found in values]
+        return functools.reduce(torch.minimum if op == "min" else torch.maximum, values).clone()
+    if op == "sum":
+        return sum(values)
+    pick: Callable[[list[Any]], Any] = min if op == "min" else max
+    return next((found for found in values if found != found), pick(values))  # NaN wins.
+
+
+def _reduce_tensor(link: Link, value: Tensor, name: str, op: Op) -> Tensor:
+    total = value.clone(memory_format=torch.contiguous_format)
+    if link.size > 1:
+        what = f"reduce({name!r}) of shape {tuple(value.shape)}, {value.dtype}, {value.device.type}"
+        with link.agreed(what):
+            (link.host if total.is_cpu else link.tensors).all_reduce(total, op)
+    return total

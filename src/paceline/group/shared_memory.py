@@ -1,0 +1,171 @@
+"""Collectives between CPU processes of one Linux machine, through memory that they share.
+
+The memory is an anonymous file whose descriptor is passed from process to process, so it has no
+name for anyone else to open, and it goes when its last user does. Processes take turns by
+`Signals`, whose system calls order their reads and writes on any processor.
+"""
+
+import mmap
+import os
+import secrets
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from datetime import timedelta
+
+import torch
+from torch import Tensor
+
+from paceline.group.channel import Channel, Op, SumBuffer, Wait, as_bytes
+from paceline.group.signals import Signals
+
+_WINDOW_BYTES = 1 << 19
+_CACHED_BYTES = 1 << 18  # A piece this small is still in the cache when it is copied back out.
+_COMBINE: dict[Op, Callable[..., Tensor]] = {
+    "sum": torch.add,
+    "min": torch.minimum,
+    "max": torch.maximum,
+}
+
+
+def open_shared_channel(setup: Channel, fallback: Channel, timeout: timedelta) -> Channel | None:
+    """All members call it, and all get None if any of them cannot share memory with the others."""
+
+    def all_can(can: bool) -> bool:
+        vote = torch.tensor([int(can)])
+        setup.all_reduce(vote, "min")
+        return bool(vote)
+
+    if not all_can(sys.platform == "linux" and hasattr(os, "memfd_create")):
+        return None
+    secret = torch.tensor([secrets.randbits(63)])
+    setup.broadcast(secret)
+    signals = Signals(f"paceline-{int(secret):x}", setup.rank, setup.size, timeout)
+    if all(all_can(stage()) for stage in (signals.listen, signals.connect, signals.accept)):
+        windows = _share(signals, 2 * setup.size * _WINDOW_BYTES)
+        if all_can(windows is not None) and windows is not None:
+            return SharedChannel(signals, windows.view(2, setup.size, -1), fallback)
+    signals.close()
+    return None
+
+
+class SharedChannel(Channel):
+    """Sums are taken in rank order, so a restart repeats them bit for bit."""
+
+    def __init__(self, signals: Signals, windows: Tensor, fallback: Channel) -> None:
+        self.rank = signals.rank
+        self.size = signals.size
+        self._signals = signals
+        self._fallback = fallback
+        # Two sets in turn: one meeting then proves both "written" and "the set before was read".
+        self._windows = list(windows)
+        self._worker = ThreadPoolExecutor(1, "paceline-sum")
+        self._background: Future[None] | None = None
+
+    def all_reduce(self, tensor: Tensor, op: Op = "sum") -> None:
+        for piece, rows in self._publish(tensor.view(-1), writers=None):
+            first, second, *others = rows.unbind()
+            _COMBINE[op](first, second, out=piece)
+            for row in others:
+                _COMBINE[op](piece, row, out=piece)
+
+    def broadcast(self, tensor: Tensor, source: int = 0) -> None:
+        for piece, rows in self._publish(as_bytes(tensor), writers=source):
+            if self.rank != source:
+                piece.copy_(rows[source])
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        gathered = tensor.new_empty(self.size, tensor.numel())
+        start = 0
+        for piece, rows in self._publish(tensor, writers=None):
+            gathered[:, start : start + len(piece)] = rows
+            start += len(piece)
+        return gathered
+
+    def allocate(self, count: int, dtype: torch.dtype) -> SumBuffer:
+        self._finish_background()
+        stride = -(-max(1, count) * dtype.itemsize // mmap.PAGESIZE) * mmap.PAGESIZE
+        memory = _share(self._signals, self.size * stride)
+        vote = torch.tensor([int(memory is not None)])
+        self.all_reduce(vote, "min")
+        if memory is None or not vote:
+            return self._fallback.allocate(count, dtype)
+        rows = memory.view(self.size, -1).view(dtype)[:, :count]
+        mine = rows.tensor_split(self.size, dim=1)[self.rank]
+        pieces = [piece.unbind() for piece in mine.split(_CACHED_BYTES // dtype.itemsize, dim=1)]
+
+        def sum_now() -> None:
+            self._finish_background()
+            self._sum_in_place(pieces, count, may_spin=True)
+
+        def start_sum() -> Wait:
+            # Spinning would hold the interpreter's lock against the thread that computes.
+            self._background = self._worker.submit(self._sum_in_place, pieces, count, False)
+            return self._background.result
+
+        # A storage of its own, so that saving a gradient does not save the other processes' too.
+        own = torch.from_numpy(memory.view(self.size, -1)[self.rank].numpy())
+        return SumBuffer(own.view(dtype)[:count], sum_now, start_sum)
+
+    def abort(self) -> None:
+        self._signals.abort()
+
+    def close(self) -> None:
+        self._signals.close()
+
+    def _sum_in_place(self, pieces: list[tuple[Tensor, ...]], count: int, may_spin: bool) -> None:
+        """Each process sums its own columns of everyone's buffer, and writes them back to all."""
+        self._signals.meet(-count, may_spin)
+        for total, *others in pieces:
+            for row in others:
+                total.add_(row)
+            for row in others:
+                row.copy_(total)
+        self._signals.meet(-count, may_spin)
+
+    def _publish(self, flat: Tensor, writers: int | None) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each piece of `flat`, with every process's copy of that piece as rows."""
+        self._finish_background()
+        limit = _WINDOW_BYTES // flat.itemsize
+        for piece in flat.split(limit) if len(flat) > limit else (flat,):
+            self._windows.reverse()
+            rows = self._windows[0].view(flat.dtype)[:, : len(piece)]
+            if writers in (None, self.rank):
+                rows[self.rank].copy_(piece)
+            self._signals.meet(flat.nbytes, may_spin=True)
+            yield piece, rows
+
+    def _finish_background(self) -> None:
+        background, self._background = self._background, None
+        if background is not None:
+            background.result()
+
+
+def _share(signals: Signals, size: int) -> Tensor | None:
+    """`size` zero bytes that all members map, or None where memory is short."""
+    descriptor = signals.pass_on(_reserve(size) if signals.rank == 0 else None)
+    if descriptor is None:
+        return None
+    try:
+        memory = mmap.mmap(descriptor, size)
+    except OSError:
+        return None
+    finally:
+        os.close(descriptor)
+    with torch.inference_mode(False):
+        return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+def _reserve(size: int) -> int | None:
+    try:
+        descriptor = os.memfd_create("paceline")
+    except OSError:
+        return None
+    try:
+        os.fchmod(descriptor, 0o600)
+        # Take the pages now: running out later would be a SIGBUS, not an error.
+        os.posix_fallocate(descriptor, 0, size)
+    except OSError:
+        os.close(descriptor)
+        return None
+    return descriptor

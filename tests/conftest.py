@@ -1,0 +1,30 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests import harness
+
+os.environ.update(
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    DO_NOT_TRACK="1",
+)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def warm_processes():
+    yield
+    harness.close_pools()
+
+
+@pytest.fixture(autouse=True)
+def unchanged_launcher_variables():
+    """One that leaked would make every later `init` look for a job that is not there."""
+    yield
+    assert not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} & set(os.environ)
