@@ -1,0 +1,147 @@
+"""The marker for a saved tensor of which each process holds only some parts."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, TypeGuard
+
+import torch
+from torch import Tensor
+
+Index = tuple[int, ...]
+
+
+class Box(NamedTuple):
+    """`tensor` is the part of a larger one that begins at `offsets`."""
+
+    offsets: Index
+    tensor: Tensor
+
+
+class Pieces:
+    """Stands in a `state_dict()` for a tensor of `shape`, of which this process holds `boxes`.
+
+    Every process has one under the same key, with no boxes where it holds nothing. Together the
+    boxes cover the tensor; any two are either the same box or do not overlap. They are views of
+    live memory, which a checkpoint reads and fills in place, however it was divided when saved.
+    For tied weights, put one `Pieces` object under both keys.
+    """
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        boxes: Sequence[tuple[Sequence[int], Tensor]] = (),
+    ) -> None:
+        self.shape = torch.Size(shape)
+        self.dtype = dtype
+        self.boxes = tuple(Box(tuple(at), part.detach()) for at, part in boxes if part.numel())
+        for offsets, part in self.boxes:
+            inside = len(offsets) == part.ndim == len(shape) and all(
+                0 <= start <= whole - size
+                for start, size, whole in zip(offsets, part.shape, shape, strict=True)
+            )
+            if not inside or part.dtype != dtype:
+                raise ValueError(
+                    f"A {part.dtype} box of shape {tuple(part.shape)} at {offsets} is not a part "
+                    f"of a {dtype} tensor of shape {tuple(shape)}."
+                )
+
+    @classmethod
+    def flat(cls, shape: Sequence[int], start: int, local: Tensor) -> "Pieces":
+        """Where `local` is `whole.flatten()[start : start + len(local)]`. It may be empty."""
+        if local.ndim != 1 or (len(local) and not 0 <= start <= math.prod(shape) - len(local)):
+            raise ValueError(
+                f"A tensor of shape {tuple(local.shape)} from element {start} on is not a flat "
+                f"range of one of shape {tuple(shape)}."
+            )
+        spans = list(_flat_spans(tuple(shape), start, start + len(local)))
+        parts = local.detach().split([math.prod(sizes) for _, sizes in spans]) if spans else ()
+        boxes = [(at, part.view(sizes)) for (at, sizes), part in zip(spans, parts, strict=True)]
+        return cls(shape, local.dtype, boxes)
+
+    @classmethod
+    def of(cls, tensor: "Tensor | Pieces") -> "Pieces":
+        """What this process holds of a DTensor, or the whole of a plain tensor."""
+        if isinstance(tensor, Pieces):
+            return tensor
+        if not is_dtensor(tensor):
+            return cls(tensor.shape, tensor.dtype, [((0,) * tensor.ndim, tensor)])
+        return cls(tensor.shape, tensor.dtype, _local_boxes(tensor))
+
+    def __repr__(self) -> str:
+        held = [(offsets, tuple(part.shape)) for offsets, part in self.boxes]
+        return f"Pieces({tuple(self.shape)}, {self.dtype}, {held})"
+
+
+def is_dtensor(value: object) -> TypeGuard[Tensor]:
+    # By its attribute, since importing DTensor takes a second.
+    return isinstance(value, Tensor) and hasattr(value, "device_mesh")
+
+
+def _flat_spans(shape: Index, start: int, stop: int) -> Iterator[tuple[Index, Index]]:
+    """A flat range as (offsets, sizes): the end of one row, whole rows, the start of another."""
+    if start >= stop:
+        return
+    if not shape:
+        yield (), ()
+        return
+    row = math.prod(shape[1:])
+    while start < stop:
+        index, within = divmod(start, row)
+        if not within and (rows := (stop - start) // row):
+            yield (index, *(0 for _ in shape[1:])), (rows, *shape[1:])
+            start += rows * row
+        else:
+            end = min(row, within + stop - start)
+            for offsets, sizes in _flat_spans(shape[1:], within, end):
+                yield (index, *offsets), (1, *sizes)
+            start += end - within
+
+
+def _local_boxes(tensor: Any) -> list[Box]:
+    mesh, local = tensor.device_mesh, tensor._local_tensor.detach()
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise ValueError(
+            f"A DTensor placed as {tensor.placements} has yet to be summed. Redistribute it first."
+        )
+    coordinate = mesh.get_coordinate()
+    if coordinate is None or not local.numel():
+        return []
+    splits = tuple(
+        (placement.dim % tensor.ndim, int(getattr(placement, "split_factor", 1)), count, place)
+        for placement, count, place in zip(tensor.placements, mesh.shape, coordinate, strict=True)
+        if not placement.is_replicate()
+    )
+    runs = _runs(tuple(tensor.shape), splits)
+    expected = tuple(sum(size for _, _, size in along) for along in runs)
+    if expected != local.shape:
+        raise ValueError(
+            f"A DTensor of shape {tuple(tensor.shape)} placed as {tensor.placements} should hold "
+            f"{expected} on this process, but holds {tuple(local.shape)}."
+        )
+    return [
+        Box(
+            tuple(start for start, _, _ in corner),
+            local[tuple(slice(here, here + size) for _, here, size in corner)],
+        )
+        for corner in itertools.product(*runs)
+    ]
+
+
+@functools.lru_cache(maxsize=4096)
+def _runs(shape: Index, splits: tuple[Index, ...]) -> list[list[Index]]:
+    """By dimension, each run of adjacent indices held here: (start, local start, length).
+
+    torch reports only a shard's first offset, and a strided shard may have several runs.
+    """
+    runs: list[list[Index]] = [[(0, 0, size)] for size in shape]
+    for dim in {split[0] for split in splits}:
+        held = torch.arange(shape[dim], device="cpu")
+        for _, strides, count, place in (split for split in splits if split[0] == dim):
+            shares = [stride.chunk(count)[place : place + 1] for stride in held.chunk(strides)]
+            held = torch.cat([held[:0], *itertools.chain(*shares)])
+        edges = [0, *((held.diff() != 1).nonzero().flatten() + 1).tolist(), len(held)]
+        runs[dim] = [(int(held[a]), a, b - a) for a, b in itertools.pairwise(edges) if b > a]
+    return runs
