@@ -1,19 +1,122 @@
-"""The key-value store through which a job's processes first meet."""
+"""The key-value store through which a job's processes first meet.
 
+A launcher's store outlives a restart, with the dead processes' addresses in it, and torchrun's
+machines do not always count restarts alike. So process 0 opens a new meeting, the others take
+their seats in the newest, and only a verdict given after they sat down lets them go on.
+"""
+
+import socket
+import time
+from collections.abc import Iterator
 from datetime import timedelta
 
 import torch.distributed as dist
 
-from paceline.group.cluster import Placement
+from paceline.group import network
+from paceline.group.cluster import Placement, use_interface
+from paceline.group.diagnosis import processes
+
+_ALL_HERE = "all here"
+_servers: list[dist.Store] = []  # A store's server stops when it is collected.
 
 
 def open_store(placement: Placement, timeout: float) -> dist.Store:
-    store = dist.TCPStore(
-        placement.address,
-        placement.port,
-        is_master=placement.hosts_store,
-        timeout=timedelta(seconds=timeout),
-        wait_for_workers=False,
+    """A store of this start's own, once every process of the job has come."""
+    address, port = placement.address, placement.port
+    use_interface(network.interface_towards(address), one_machine=network.is_loopback(address))
+    if placement.hosts_store:
+        try:
+            _servers.append(server := network.serve_store(address, port))
+        except OSError as error:
+            raise OSError(
+                f"Process 0 cannot listen on port {port}: {error.strerror}. Either another job has "
+                "that port, so set MASTER_PORT to a free one, or two processes both claim rank 0."
+            ) from None
+        port = server.port
+    try:
+        connected = network.connect_store(address, port, timeout)
+    except TimeoutError as error:
+        raise TimeoutError(
+            f"Process {placement.rank} could not reach process 0 or its launcher in {timeout:g} s "
+            f"({error}). Check MASTER_ADDR and MASTER_PORT, and that it has started."
+        ) from None
+    connected.set_timeout(timedelta(seconds=timeout))
+    store = dist.PrefixStore(f"paceline/{placement.job}", connected)
+    return (_host_meeting if placement.rank == 0 else _join_meeting)(store, placement, timeout)
+
+
+def _host_meeting(store: dist.Store, placement: Placement, timeout: float) -> dist.Store:
+    size, number = placement.size, store.add("meetings", 1)
+    meeting = _meeting(store, number)
+    meeting.set("size", str(size))
+    for _ in _polls(timeout, 1):
+        if (newest := store.add("meetings", 0)) != number:
+            meeting = _meeting(store, newest)
+            meeting.set("objection", _clash(0))
+        if meeting.check(["objection"]):
+            meeting.set("verdict", words := meeting.get("objection").decode())
+            if placement.hosts_store:
+                time.sleep(0.5)  # For the others to read it.
+            raise ValueError(words)
+        if meeting.add("seated", 0) == size - 1:
+            meeting.set("verdict", _ALL_HERE)
+            return meeting
+    raise _too_late(meeting, placement, timeout)
+
+
+def _join_meeting(store: dist.Store, placement: Placement, timeout: float) -> dist.Store:
+    number, meeting, is_seated = 0, None, False
+    for _ in _polls(timeout, placement.size):
+        if (newest := store.add("meetings", 0)) != number:
+            if _meeting(store, newest).check(["size"]):
+                number, meeting = newest, _meeting(store, newest)
+                is_seated = _sit_down(meeting, placement)
+        elif meeting is not None and meeting.check(["verdict"]):
+            if (verdict := meeting.get("verdict").decode()) != _ALL_HERE:
+                raise ValueError(verdict)
+            if is_seated:
+                return meeting
+    raise _too_late(meeting if is_seated else None, placement, timeout)
+
+
+def _sit_down(meeting: dist.Store, placement: Placement) -> bool:
+    """An objection to an old meeting is harmless: nobody is left to rule on it."""
+    if (size := int(meeting.get("size"))) != placement.size:
+        objection = (
+            f"Process 0 was told that the job has {size} processes, and process {placement.rank} "
+            f"that it has {placement.size}. Give them all the same WORLD_SIZE."
+        )
+    elif meeting.add(f"seat/{placement.rank}", 1) > 1:
+        objection = _clash(placement.rank)
+    else:
+        meeting.add("seated", 1)
+        return True
+    meeting.set("objection", objection)
+    return False
+
+
+def _meeting(store: dist.Store, number: int) -> dist.Store:
+    return dist.PrefixStore(str(number), store)
+
+
+def _polls(timeout: float, pollers: int) -> Iterator[None]:
+    deadline = time.monotonic() + timeout
+    while time.monotonic() < deadline:
+        yield
+        time.sleep(max(0.005, pollers / 2000))
+
+
+def _clash(rank: int) -> str:
+    return (
+        f"Two processes both claim rank {rank}, one of them on {socket.gethostname()}. "
+        "Give each its own RANK, and each machine its own node rank."
     )
-    # A launcher's store outlives a restart, and still holds the dead processes' addresses.
-    return dist.PrefixStore(f"attempt-{placement.attempt}", store)
+
+
+def _too_late(meeting: dist.Store | None, placement: Placement, timeout: float) -> TimeoutError:
+    seats = range(1, placement.size)
+    missing = meeting and [rank for rank in seats if not meeting.check([f"seat/{rank}"])]
+    return TimeoutError(
+        f"{processes(missing or [0])} of {placement.size} did not call paceline.init() within "
+        f"{timeout:g} s. Check that all have started and call it, or pass a longer timeout."
+    )

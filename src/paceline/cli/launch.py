@@ -1,0 +1,56 @@
+"""`paceline launch`."""
+
+import argparse
+from collections.abc import Sequence
+
+from paceline.launching.job import Job
+from paceline.launching.running import run_job
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = _parser()
+    options = vars(parser.parse_args(argv))
+    command, is_module = options.pop("command"), options.pop("is_module")
+    command = command[1:] if command[:1] == ["--"] else command
+    if command:
+        options |= {"module" if is_module else "script": command[0], "arguments": command[1:]}
+    try:
+        job = Job(**options)
+    except ValueError as error:
+        parser.error(str(error))
+    return run_job(job)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="paceline launch",
+        usage="%(prog)s [options] (SCRIPT | -m MODULE) [ARGS ...]",
+        description="Run a script on several processes. What follows SCRIPT is the script's own.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    add("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
+    add("-n", "--processes", type=int, metavar="N", help="on this machine (default: one per GPU)")
+    add("--restarts", type=int, default=0, metavar="N", help="start again after up to N failures")
+    add(
+        "--grace",
+        type=float,
+        default=Job.grace,
+        metavar="SECONDS",
+        help="time to finish after SIGTERM (default: %(default)g)",
+    )
+    add(
+        "--no-preload",
+        dest="preload",
+        action="store_false",
+        help="let each process import torch itself, after whatever the script sets first",
+    )
+    add = parser.add_argument_group(
+        "several machines", "Run it on each. Under srun or mpirun these are found automatically."
+    ).add_argument
+    add("--machines", type=int, metavar="N", help="how many")
+    add("--machine-rank", type=int, metavar="R", help="this one's number, from 0")
+    add("--address", metavar="HOST", help="the name or IP address of machine 0")
+    add("--port", type=int, help="where machine 0 listens (default: 29500; alone, any free port)")
+    return parser

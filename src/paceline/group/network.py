@@ -1,0 +1,120 @@
+"""Serving and reaching a key-value store, on no more of the network than the job needs."""
+
+import contextlib
+import ipaddress
+import socket
+import struct
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from datetime import timedelta
+from pathlib import Path
+from typing import TypeVar
+
+import torch.distributed as dist
+
+from paceline.group.cluster import LOOPBACK
+
+T = TypeVar("T")
+
+_SIOCGIFADDR = 0x8915
+
+
+def serve_store(address: str, port: int) -> dist.TCPStore:
+    """Port 0 is any free one. torch's own server would listen on every interface."""
+    own_address = LOOPBACK
+    if is_loopback(address):
+        own_address = LOOPBACK if address == "localhost" else address
+        family = socket.AF_INET6 if ":" in own_address else socket.AF_INET
+        listener = socket.create_server((own_address, port), family=family)
+    elif socket.has_dualstack_ipv6():
+        listener = socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
+    else:
+        listener = socket.create_server(("", port))
+    return dist.TCPStore(
+        own_address,
+        listener.getsockname()[1],
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+
+
+def connect_store(address: str, port: int, patience: float) -> dist.TCPStore:
+    """Raises TimeoutError after `patience` seconds, which is also the store's own timeout."""
+    deadline = time.monotonic() + patience
+    # torch's own retries print a stack of C++ frames for each, and back off for seconds.
+    while True:
+        try:
+            socket.create_connection((address, port), timeout=min(patience, 5)).close()
+            break
+        except OSError as error:
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"{address}:{port}: {error.strerror or error}") from None
+            time.sleep(0.05)
+    timeout = timedelta(seconds=patience)
+    try:
+        return within(patience, lambda: dist.TCPStore(address, port, timeout=timeout))
+    except (dist.DistError, TimeoutError):
+        raise TimeoutError(f"{address}:{port}: something else listens there") from None
+
+
+def within(seconds: float, call: Callable[[], T]) -> T:
+    """`call()`, or TimeoutError. A store's own timeout does not cover a link that is cut."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except Exception as error:  # noqa: BLE001 (raised again in the caller's thread)
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="paceline-store", daemon=True).start()
+    return future.result(seconds)
+
+
+def is_loopback(address: str) -> bool:
+    """By its spelling: a machine's own name may resolve to loopback there, and not elsewhere."""
+    try:
+        return ipaddress.ip_address(address).is_loopback
+    except ValueError:
+        return address == "localhost"
+
+
+def interface_towards(address: str) -> str | None:
+    """The interface for gloo to listen on; None where its own choice will do.
+
+    gloo listens where the host name resolves, which on Debian is 127.0.1.1.
+    """
+    if is_loopback(address):
+        return {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
+    if sys.platform != "linux" or _resolves_outwards(socket.gethostname()):
+        return None
+    if not _resolves_outwards(address):
+        return _default_route()
+    import fcntl
+
+    with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((address, 1))  # It sends nothing, and only looks the route up.
+        for _, name in socket.if_nameindex():
+            with contextlib.suppress(OSError):
+                answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
+                if socket.inet_ntoa(answer[20:24]) == probe.getsockname()[0]:
+                    return name
+    return None
+
+
+def _resolves_outwards(host: str) -> bool:
+    try:
+        return not is_loopback(str(socket.getaddrinfo(host, None)[0][4][0]))
+    except OSError:
+        return False
+
+
+def _default_route() -> str | None:
+    with contextlib.suppress(OSError):
+        routes = map(str.split, Path("/proc/net/route").read_text().splitlines())
+        return next((route[0] for route in routes if route[1] == "00000000"), None)
+    return None

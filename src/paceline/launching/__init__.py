@@ -1,0 +1,30 @@
+"""Start and watch processes.
+
+A job on one machine is this tree of processes:
+
+    launcher          running.py   passes signals on and reports; it imports no torch
+    └ nursery         nursery.py   imports torch once, forks the others, and ends them all
+      ├ agent         agent.py     torch's elastic agent: meets other machines, decides on restarts
+      └ processes     process.py   the user's script or function
+
+The nursery is a process of its own because it must outlive a killed launcher, and because only
+a process with no thread and no device can fork safely, at the start and at every restart.
+"""
+
+from typing import TYPE_CHECKING
+
+from paceline.launching.calling import launch
+
+if TYPE_CHECKING:
+    from paceline.launching.stop import Stop
+else:
+
+    def __getattr__(name: str) -> object:
+        if name != "Stop":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from paceline.launching.stop import Stop  # It imports torch, which a launcher must not.
+
+        return Stop
+
+
+__all__ = ["Stop", "launch"]

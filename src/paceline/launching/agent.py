@@ -1,0 +1,187 @@
+"""torch's elastic agent, with processes that the nursery forks."""
+
+import dataclasses
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+from torch.distributed.elastic.agent.server import (
+    RunResult,
+    SimpleElasticAgent,
+    WorkerGroup,
+    WorkerSpec,
+    WorkerState,
+)
+from torch.distributed.elastic.events import Event, EventSource
+
+from paceline.group.cluster import interface_variables, scheduler_placement
+from paceline.group.network import interface_towards
+from paceline.launching import variables
+from paceline.launching.job import Job
+from paceline.launching.machines import LaunchError, Machines
+from paceline.launching.messages import (
+    Exited,
+    Failure,
+    Outcome,
+    Report,
+    Signalled,
+    Start,
+    Sweep,
+    Terminate,
+)
+
+_TICK = 0.05
+# Both count from the first sign of a failure.
+_CAUSE_SECONDS = 1.5  # How long a symptom waits for its cause to show.
+_EXIT_SECONDS = 3.5  # How long the processes have to run their exit handlers.
+
+
+def run_agent(job: Job, nursery: Connection, notify: Callable[[str], None]) -> Outcome:
+    try:
+        machines = Machines(job := _placed(job), notify)
+    except (LaunchError, ValueError) as error:
+        return Outcome(Failure(headline=str(error)))
+    agent = _Agent(job, machines, nursery, notify)
+    try:
+        agent.run()
+    except LaunchError as error:
+        # Where a restart came to nothing, what called for it still matters most.
+        return Outcome(Failure(headline=str(error), details=str(agent.failure or "")))
+    finally:
+        machines.shutdown()
+    return Outcome(agent.failure, agent.results)
+
+
+def _placed(job: Job) -> Job:
+    """The launchers that one `srun` or `mpirun` starts are the machines of one job."""
+    found = scheduler_placement() if job.machines is None and job.function is None else None
+    if found is None or found.size == 1:
+        return job
+    return dataclasses.replace(
+        job,
+        machines=found.size,
+        machine_rank=found.rank,
+        address=found.address,
+        port=job.port or found.port,
+    )
+
+
+class _Agent(SimpleElasticAgent):
+    def __init__(
+        self, job: Job, machines: Machines, nursery: Connection, notify: Callable[[str], None]
+    ) -> None:
+        spec = WorkerSpec(
+            role="default",
+            local_world_size=job.processes or 1,
+            rdzv_handler=machines,
+            entrypoint="paceline",
+            max_restarts=job.restarts,
+            monitor_interval=1e-4,  # `_monitor_workers` does the waiting.
+        )
+        super().__init__(spec)
+        self.failure: Failure | None = None
+        self.results: dict[int, bytes] = {}
+        self._job = job
+        self._machines = machines
+        self._nursery = nursery
+        self._notify = notify
+        self._size = 0
+        self._running: set[int] = set()
+        self._accounted_for: set[int] = set()  # Their ends are no news: they failed, or were ended.
+
+    def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
+        job, machines, workers = self._job, self._machines, worker_group.workers
+        self._remaining_restarts = job.restarts - machines.attempt
+        self.failure, self._size = None, workers[0].world_size
+        interface = interface_towards(worker_group.master_addr)
+        network = interface_variables(interface, one_machine=machines.count == 1)
+        order = {
+            worker.global_rank: network
+            | variables.for_process(
+                rank=worker.global_rank,
+                size=worker.world_size,
+                local_rank=worker.local_rank,
+                local_size=len(workers),
+                machine_rank=machines.rank,
+                machines=machines.count,
+                address=worker_group.master_addr,
+                port=worker_group.master_port,
+                attempt=machines.attempt,
+                restarts=job.restarts,
+                run_id=machines.get_run_id(),
+            )
+            for worker in workers
+        }
+        self._running, self._accounted_for = set(order), set()
+        self._nursery.send(Start(order))
+        return {worker.local_rank: worker.global_rank for worker in workers}
+
+    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
+        self._listen()
+        bulletin = self._machines.bulletin
+        if bulletin.failure is not None:
+            self._wind_down()
+            return RunResult(WorkerState.FAILED)
+        if not self._running and bulletin.finish():
+            ranks = (worker.global_rank for worker in worker_group.workers)
+            return RunResult(WorkerState.SUCCEEDED, return_values=dict.fromkeys(ranks))
+        return RunResult(WorkerState.HEALTHY)
+
+    def _wind_down(self) -> None:
+        bulletin, started = self._machines.bulletin, time.monotonic()
+        while not bulletin.knows_cause and time.monotonic() < started + _CAUSE_SECONDS:
+            if not self._running and self._machines.count == 1:
+                break
+            self._listen()
+        self._nursery.send(Terminate(list(self._running - self._accounted_for)))
+        self._accounted_for |= self._running
+        while self._running and time.monotonic() < started + _EXIT_SECONDS:
+            self._listen()
+        self.failure = bulletin.failure
+
+    def _listen(self) -> None:
+        if self._nursery.poll(_TICK):
+            self._note(self._nursery.recv())
+
+    def _note(self, message: Signalled | Report | Exited) -> None:
+        match message:
+            case Signalled():
+                self._remaining_restarts = 0
+            case Report(rank, bytes(result)):
+                self.results[rank] = result
+            case Report(rank, Failure() as failure):
+                self._blame(rank, failure)
+            case Exited(rank, code):
+                self._running.discard(rank)
+                who = f"Process {rank} of {self._size}"
+                if code != 0:
+                    self._blame(rank, Failure.from_exit(who, code))
+                elif self._job.function is not None and rank not in self.results:
+                    self._blame(rank, Failure(headline=f"{who} exited without returning."))
+
+    def _blame(self, rank: int, failure: Failure) -> None:
+        if rank not in self._accounted_for:
+            self._accounted_for.add(rank)
+            self._machines.bulletin.post(failure)
+
+    def _stop_workers(self, worker_group: WorkerGroup, *args: Any, **kwargs: Any) -> None:
+        self._nursery.send(Sweep())
+        while not isinstance(message := self._nursery.recv(), Sweep):
+            self._note(message)
+
+    def _restart_workers(self, worker_group: WorkerGroup) -> None:
+        self._stop_workers(worker_group)
+        number = self._machines.attempt + 1
+        self._notify(f"{self.failure}\npaceline: Restart {number} of {self._job.restarts}.")
+        self._initialize_workers(worker_group)
+
+    def _shutdown(self, *args: Any, **kwargs: Any) -> None:
+        """The nursery ends whatever is left, as it must when this process is killed."""
+
+    def _exit_barrier(self) -> None:
+        """`_monitor_workers` has waited for the other machines, any of which could still fail."""
+
+    def _construct_event(self, state: str, source: EventSource, *args: Any, **kwargs: Any) -> Event:
+        # torch's own looks this machine's name up for every event, which can take seconds.
+        return Event(f"paceline.{state}", source=source)

@@ -1,0 +1,81 @@
+"""What the launcher, the nursery, the agent and the processes tell each other."""
+
+import signal
+from dataclasses import dataclass, field
+from typing import Self
+
+
+@dataclass(frozen=True, kw_only=True)
+class Failure:
+    """Why a process, or the launch itself, failed."""
+
+    headline: str
+    details: str = ""
+    status: int = 1  # For the launcher to exit with.
+    is_symptom: bool = False  # It only says that another process is gone or out of step.
+    exception: bytes | None = None  # Pickled, for `launch` to raise again.
+
+    @classmethod
+    def from_exit(cls, who: str, code: int) -> Self:
+        """`code` is negative for a death by signal, as in `subprocess`."""
+        if code >= 0:
+            return cls(headline=f"{who} exited with status {code}.", status=code)
+        hint = " The system does that when memory runs out." if -code == signal.SIGKILL else ""
+        return cls(headline=f"{who} was killed by {signal_name(-code)}.{hint}", status=128 - code)
+
+    def __str__(self) -> str:
+        return f"{self.headline}\n{self.details}".rstrip()
+
+
+@dataclass(frozen=True)
+class Start:
+    """Agent to nursery: fork a process for each rank, with these variables."""
+
+    variables: dict[int, dict[str, str]]
+
+
+@dataclass(frozen=True)
+class Terminate:
+    """Agent to nursery: send SIGTERM to these ranks."""
+
+    ranks: list[int]
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Agent to nursery: end the processes and all that they started. It comes back when done."""
+
+
+@dataclass(frozen=True)
+class Signalled:
+    """Launcher to nursery, and on to the agent: the job was sent a signal."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class Report:
+    """Process to agent: a failure, or the pickled result of a function."""
+
+    rank: int
+    content: Failure | bytes
+
+
+@dataclass(frozen=True)
+class Exited:
+    """Nursery to agent."""
+
+    rank: int
+    code: int
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Agent to launcher, last of all. Before it come only notices, as strings."""
+
+    failure: Failure | None = None
+    results: dict[int, bytes] = field(default_factory=dict)
+
+
+def signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"

@@ -1,0 +1,122 @@
+"""One launched process: run the user's code as `python` would, and report how it ended."""
+
+import contextlib
+import importlib.machinery
+import io
+import os
+import pkgutil
+import re
+import runpy
+import signal
+import sys
+import traceback
+from multiprocessing.connection import Connection
+from types import TracebackType
+
+import cloudpickle
+
+from paceline.launching import preloading
+from paceline.launching.job import Job
+from paceline.launching.messages import Failure, Report
+
+_OWN_FRAMES = (os.path.dirname(__file__) + os.sep, "<frozen runpy>")
+
+
+def set_search_path(job: Job, inherited: list[str] | None) -> None:
+    """Before torch is imported, so that a script's folder shadows what it would under `python`."""
+    sys.path.pop()  # Where the launcher found Paceline.
+    if inherited is not None:
+        sys.path[:] = inherited
+    elif job.script is not None and _is_bundle(job.script):
+        sys.path.insert(0, os.path.abspath(job.script))
+    elif not sys.flags.safe_path:
+        folder = os.path.dirname(os.path.realpath(job.script)) if job.script else os.getcwd()
+        sys.path.insert(0, folder)
+
+
+def run(job: Job, rank: int, variables: dict[str, str], reports: Connection) -> None:
+    os.environ.update(variables)
+    os.register_at_fork(after_in_child=reports.close)
+    preloading.make_own()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # A process that is killed loses no line.
+    sys.argv[:] = [job.script or "-m", *job.arguments]
+    who = f"Process {rank} of {variables['WORLD_SIZE']}"
+    try:
+        if job.setup is not None:
+            job.setup()
+        if job.function is not None:
+            reports.send(Report(rank, cloudpickle.dumps(job.function())))
+        else:
+            preloading.warn_of_late_variables()
+            _run_as_main(job)
+    except BaseException as error:
+        is_clean = isinstance(error, SystemExit) and error.code in (None, 0)
+        if reports.closed or is_clean:  # Closed in a process that the script forked.
+            raise
+        # The launcher prints it, once the others are quiet. It need not wait for this one's exit.
+        failure = _describe(error, who, with_exception=job.function is not None)
+        reports.send(Report(rank, failure))
+        raise SystemExit(failure.status) from None
+
+
+def _is_bundle(script: str) -> bool:
+    """Whether it is a folder or a zip file, whose `__main__.py` is what runs."""
+    return pkgutil.get_importer(script) is not None
+
+
+def _run_as_main(job: Job) -> None:
+    # In the real `__main__`, unlike `runpy.run_path`: exit handlers and threads need it afterwards.
+    namespace = sys.modules["__main__"].__dict__
+    del namespace["sys"]
+    if job.script is None or _is_bundle(job.script):
+        name, set_argv = job.module or "__main__", job.script is None
+        runpy._run_module_as_main(name, set_argv)  # type: ignore[attr-defined]
+        return
+    path = os.path.abspath(job.script)
+    loader = importlib.machinery.SourceFileLoader("__main__", path)
+    namespace.update(__file__=path, __cached__=None, __loader__=loader)
+    exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), namespace)
+
+
+def _describe(error: BaseException, who: str, *, with_exception: bool) -> Failure:
+    if isinstance(error, SystemExit):
+        if isinstance(error.code, int):
+            return Failure.from_exit(who, error.code % 256 or 1)
+        return Failure(headline=f"{who} exited:", details=str(error.code))
+    error.__traceback__ = _without_own_frames(error.__traceback__)
+    sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
+    exception = None
+    if with_exception:
+        with contextlib.suppress(Exception):  # Whatever stops it travelling, its text still can.
+            exception = cloudpickle.dumps(error)
+    return Failure(
+        headline=f"{who} failed:",
+        details=_excepthook_text(error),
+        status=128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1,
+        is_symptom=_is_symptom(error),
+        exception=exception,
+    )
+
+
+def _without_own_frames(frames: TracebackType | None) -> TracebackType | None:
+    while frames is not None and frames.tb_frame.f_code.co_filename.startswith(_OWN_FRAMES):
+        frames = frames.tb_next
+    return frames
+
+
+def _excepthook_text(error: BaseException) -> str:
+    """Trackers and error reporters learn of a crash through the hook, so it has to run."""
+    with contextlib.redirect_stderr(io.StringIO()) as printed, contextlib.suppress(Exception):
+        sys.excepthook(type(error), error, error.__traceback__)
+    text = re.sub(r"(?m)^\[rank\d+\]: ", "", printed.getvalue())  # torch's hook adds these.
+    return text if text.strip() else "".join(traceback.format_exception(error))
+
+
+def _is_symptom(error: BaseException) -> bool:
+    if "torch" not in sys.modules:
+        return False
+    from paceline.group import OutOfStepError
+    from paceline.group.channel import is_transport_error
+
+    return isinstance(error, OutOfStepError) or is_transport_error(error)
