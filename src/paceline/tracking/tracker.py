@@ -1,0 +1,141 @@
+"""`Tracker`: one call that writes to every sink, on the main process only."""
+
+import contextlib
+import operator
+import time
+import warnings
+from collections.abc import Mapping
+from typing import Any, Protocol, Self
+
+from paceline.group import Group
+from paceline.group.group import link_of
+from paceline.group.randomness import Generators
+from paceline.tracking.values import Value, checked, hyperparameters, plain
+
+_SLOW_FAILURE_SECONDS = 1.0
+_REST_PER_SECOND_LOST = 20
+
+
+class Sink(Protocol):
+    """Anything with this `log` is a sink.
+
+    It may also have `log_hyperparameters(values)`, and may be a context manager. Open files and
+    connections on entering, which only the main process does.
+    """
+
+    def log(self, values: Mapping[str, Value], step: int, /) -> object: ...
+
+
+class Tracker:
+    """Writes values to `sinks`, on the main process of `world`. Use it in a `with` block.
+
+    It never communicates, so the other processes may call it or not. A sink that cannot open
+    raises; one that fails later warns, and the training goes on.
+    """
+
+    def __init__(self, world: Group, *sinks: Sink) -> None:
+        link_of(world)
+        for sink in sinks:
+            if isinstance(sink, type) or not callable(getattr(sink, "log", None)):
+                raise TypeError(
+                    f"{sink!r} is not a sink: an object with log(values, step). Pass each as an "
+                    "argument of its own, as in Tracker(world, JSONL(path), Progress())."
+                )
+        self._outlets = [_Outlet(sink) for sink in sinks] if world.is_main else []
+        self._stack: contextlib.ExitStack | None = None
+        self._step = 0
+
+    def __enter__(self) -> Self:
+        if self._stack is not None:
+            raise RuntimeError("This Tracker is open already. Enter it once.")
+        # Vendors draw names from the global generators, which must stay alike on all processes.
+        with contextlib.ExitStack() as stack, Generators():
+            for outlet in self._outlets:
+                stack.enter_context(outlet)
+            self._stack, self._step = stack.pop_all(), 0
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        stack, self._stack = self._stack, None
+        if stack is not None:
+            stack.__exit__(*error)
+
+    def log(self, values: Mapping[str, Any], step: int) -> None:
+        """Write numbers, tensors of one number, text and `Image`s; nested dicts join with `/`.
+
+        `step` may repeat but never falls. On the main process, a tensor on a GPU is waited for.
+        """
+        self._check_open()
+        if isinstance(step, bool) or not hasattr(step, "__index__"):
+            hint = " Pass step.index." if hasattr(step, "ends_epoch") else ""
+            raise TypeError(f"step is a {type(step).__name__}: expected a whole number.{hint}")
+        if (step := operator.index(step)) < self._step:
+            raise ValueError(
+                f"step={step}: the log has reached step {self._step}, and steps never fall. "
+                "Log every value, an epoch's too, at the training step."
+            )
+        flat = checked(values)
+        self._step = step
+        if self._outlets and flat:
+            self._send("log", {name: plain(value) for name, value in flat.items()}, step)
+
+    def log_hyperparameters(self, values: Any) -> None:
+        """Write the run's settings, from a dict or a dataclass; nested ones join with `.`."""
+        self._check_open()
+        self._send("log_hyperparameters", hyperparameters(values))
+
+    def _check_open(self) -> None:
+        if self._stack is None:
+            raise RuntimeError(
+                "This Tracker is not open. Use it in `with Tracker(...) as tracker`."
+            )
+
+    def _send(self, method: str, values: dict[str, Any], *rest: int) -> None:
+        for outlet in self._outlets:
+            outlet.call(method, dict(values), *rest)
+
+
+class _Outlet:
+    """A sink whose failures warn, once for each unbroken run of them."""
+
+    def __init__(self, sink: Any) -> None:
+        self._sink = sink
+        self._failing = False
+        self._rests_until = 0.0
+
+    def __enter__(self) -> None:
+        if hasattr(self._sink, "__enter__"):
+            self._sink.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._failing, self._rests_until = False, 0.0
+        self.call("__exit__", *error)
+
+    def call(self, method: str, *arguments: Any) -> None:
+        started = time.monotonic()
+        if started < self._rests_until or not hasattr(self._sink, method):
+            return
+        try:
+            getattr(self._sink, method)(*arguments)
+        except Exception as error:  # noqa: BLE001 (no fault of a log is worth the training)
+            # An unreachable server fails slowly, and would otherwise stall every step.
+            if (lost := time.monotonic() - started) > _SLOW_FAILURE_SECONDS:
+                self._rests_until = started + lost * _REST_PER_SECOND_LOST
+            if not self._failing:
+                warnings.warn(
+                    f"{type(self._sink).__name__}.{method} failed with {type(error).__name__}: "
+                    f"{error}. The run goes on; this sink lacks values until it works again.",
+                    stacklevel=4,
+                )
+            self._failing = True
+        else:
+            self._failing = False
+
+
+def warn_of_replay(sink: object, first: int, last: int) -> None:
+    """For a service that cannot replace values."""
+    warnings.warn(
+        f"This {type(sink).__name__} run has values up to step {last} already, and keeps them: "
+        f"steps {first} to {last} are not written again. For a new run, give another id.",
+        stacklevel=6,
+    )
