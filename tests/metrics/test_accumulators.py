@@ -1,0 +1,129 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import paceline
+from paceline.metrics import Max, Mean, Min, Sum, compute
+from tests.harness import attempt, distributed
+
+KINDS = {"mean": Mean, "sum": Sum, "min": Min, "max": Max}
+
+
+def fed(updates):
+    metrics = {name: kind() for name, kind in KINDS.items()}
+    for update in updates:
+        for metric in metrics.values():
+            metric.update(*update)
+    return metrics
+
+
+def alone(*updates):
+    return compute(paceline.init().alone, fed(updates))
+
+
+@given(
+    st.lists(st.tuples(st.floats(-1e3, 1e3), st.integers(0, 5)), min_size=1).map(
+        lambda pairs: [*pairs, (0.5, 1)]
+    )
+)
+def test_numbers_tensors_and_arrays_agree_with_numpy(pairs):
+    values, weights = np.array(pairs).T
+    counted = values[weights > 0]
+    expected = {
+        "mean": np.average(values, weights=weights),
+        "sum": values @ weights,
+        "min": counted.min(),
+        "max": counted.max(),
+    }
+    tensors = torch.tensor(values), torch.tensor(weights)
+    for updates in pairs, [(values, weights)], [tensors], zip(*tensors, strict=True):
+        assert alone(*updates) == pytest.approx(expected, abs=1e-9)
+
+
+def test_a_weight_counts_for_each_element():
+    assert alone((torch.tensor([[1, 2]]), 0.5), (6,)) == {
+        "mean": 3.75,
+        "sum": 7.5,
+        "min": 1,
+        "max": 6,
+    }
+
+
+@pytest.mark.parametrize("nan", [math.nan, torch.tensor([math.nan])])
+def test_a_nan_shows_unless_its_weight_is_zero(nan):
+    assert set(alone((nan, 0), (2,)).values()) == {2}
+    assert all(map(math.isnan, alone((1,), (nan,), (2,)).values()))
+
+
+def test_no_values():
+    for found in alone(), alone((torch.empty(0),)):
+        assert found.pop("sum") == 0
+        assert all(map(math.isnan, found.values()))
+
+
+def test_totals_are_wider_than_the_values():
+    assert alone((torch.ones(1001, dtype=torch.bfloat16),))["sum"] == 1001
+    assert repr(alone((torch.tensor([2**60]),), (torch.tensor([True]),))["sum"]) == str(2**60 + 1)
+
+
+def test_updating_reads_nothing_from_the_device_and_keeps_no_graph():
+    # A meta tensor stands for one on a GPU, and raises on any attempt to read it.
+    one, many = torch.ones((), device="meta", requires_grad=True), torch.ones(3, device="meta")
+    updates = [(1.5,), (one,), (many, one), (2, one), (many, torch.ones(3)), (many.long(), 2), (3,)]
+    for metric in fed(updates).values():
+        assert metric._total.is_meta and not metric._total.requires_grad
+
+
+@pytest.mark.parametrize(
+    ("update", "error", "message"),
+    [
+        (("1",), TypeError, "value is a str"),
+        ((1, None), TypeError, "weight is a NoneType"),
+        ((1, -1), ValueError, "weight=-1"),
+        ((1, math.nan), ValueError, "weight=nan"),
+        ((torch.ones(2), torch.ones(2, 1)), ValueError, r"weight has shape \(2, 1\)"),
+    ],
+)
+def test_bad_updates(update, error, message):
+    with pytest.raises(error, match=message):
+        Mean().update(*update)
+
+
+def test_bad_arguments_to_compute():
+    with pytest.raises(TypeError, match="expected a dict of metrics"):
+        compute(paceline.init(), Mean())
+    with pytest.raises(TypeError, match=r"metrics\['a'\] is a float"):
+        compute(paceline.init(), {"a": 1.0})
+
+
+@distributed(2, 3)
+def test_uneven_shares_repeats_and_reset(world):
+    updates = [(torch.tensor([1.0, 2.0], device=world.device), 3), (-4, 2)]
+    metrics = fed(world.split(updates))
+    for _ in range(2):
+        assert compute(world, metrics) == {"mean": 1 / 8, "sum": 1, "min": -4, "max": 2}
+    for metric in metrics.values():
+        metric.reset()
+        metric.update(7)
+    assert compute(world, metrics) == {"mean": 7, "sum": 7 * world.size, "min": 7, "max": 7}
+
+
+@distributed(4, machines=2)
+def test_the_three_levels(world):
+    metrics = fed([(10**world.rank,)])
+    assert compute(world.alone, metrics)["sum"] == 10**world.rank
+    assert compute(world.node, metrics)["sum"] == [11, 1100][world.rank // 2]
+    assert compute(world, metrics)["sum"] == 1111
+
+
+def test_different_metrics_raise_on_every_process():
+    def differ(world):
+        with pytest.raises(ValueError, match=r"Process 0 computes \{'a': 'Mean'\}, but process 1"):
+            compute(world, {"a": Sum() if world.rank else Mean()})
+        return "raised"
+
+    assert attempt(2, differ) == ["raised"] * 2
