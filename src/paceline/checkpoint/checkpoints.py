@@ -1,0 +1,228 @@
+"""`Checkpoints`: the one way to save a run and to resume it."""
+
+import logging
+import operator
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, SupportsIndex, TypeVar
+
+import xxhash
+
+from paceline.checkpoint import folder as folders
+from paceline.checkpoint import publishing
+from paceline.checkpoint.agreement import on_main, together
+from paceline.checkpoint.background import Background, Write
+from paceline.checkpoint.choosing import choose
+from paceline.checkpoint.loading import Load
+from paceline.checkpoint.objects import Stateful, listed, state_of
+from paceline.checkpoint.planning import Plan, holdings
+from paceline.checkpoint.reading import Reader
+from paceline.checkpoint.snapshot import Buffers, Snapshot, Survey
+from paceline.checkpoint.writing import write_checkpoint
+from paceline.group.group import Group, link_of
+from paceline.group.layout import side_group
+from paceline.group.link import Link
+
+T = TypeVar("T")
+
+logger = logging.getLogger("paceline")
+
+_SAVE, _LOAD = "Checkpoints.save", "Checkpoints.load"
+
+
+class Checkpoints:
+    """Saves objects' state to `folder`, and restores it on any number of processes.
+
+    Args:
+        world: the processes that hold the state between them. All must see the same `folder`.
+        folder: gets a folder for each saved step. One job at a time may save there.
+        state: names, and for each anything with `state_dict` and `load_state_dict`.
+        keep: how many checkpoints to leave after each save; by default all.
+    """
+
+    def __init__(
+        self,
+        world: Group,
+        folder: str | os.PathLike[str],
+        state: Mapping[str, Stateful],
+        *,
+        keep: int | None = None,
+    ) -> None:
+        self._link = link_of(world)
+        self._world = world
+        self._folder = _checked_folder(folder)
+        self._objects = _checked_objects(state)
+        self._keep = None if keep is None else _whole_number("keep", keep, least=1)
+        self._background = self._link.connection.attachment(Background)
+        self._buffers = Buffers(world.device)
+        self._plan: Plan | None = None
+        self._side: Link | None = None
+        self._lock: folders.Lock | None = None
+        self._write: Write | None = None
+        self._damaged: set[int] = set()
+
+    def save(self, step: SupportsIndex) -> None:
+        """Copy the state, and write it in the background. Every process calls it.
+
+        It first waits for the previous save, and raises if that one failed.
+        """
+        number, survey, plan = self._prepare(step)
+        if self._side is None:
+            self._open_folder(number)
+            self._side = link_of(side_group(self._world))
+        snapshots: list[Snapshot] = []
+
+        def copy() -> None:
+            snapshots.append(self._buffers.snapshot(survey, plan, self._link.rank))
+
+        together(self._link, _SAVE, copy)
+        work = partial(self._store, self._side, snapshots[0], number)
+        self._write = self._background.start(self._folder, work)
+
+    def wait(self) -> None:
+        """Return once the last save is whole and on the disk. Raises if it failed."""
+        self._background.join(self._folder)
+        if self._write is not None:
+            self._write.finish()
+
+    def load(self, step: SupportsIndex | None = None) -> int | None:
+        """Restore `step`, or the newest whole checkpoint. Every process calls it.
+
+        Returns the step, or None where nothing has been saved. A checkpoint that does not fit
+        raises ValueError before any state is changed.
+        """
+
+        def begin() -> int | None:
+            self.wait()
+            return None if step is None else _whole_number("step", step)
+
+        wanted = _agreed_step(together(self._link, _LOAD, begin))
+        choice = choose(self._link, self._folder, wanted)
+        self._damaged |= set(choice.damaged)
+        for notice in choice.notices() if self._world.is_main else ():
+            warnings.warn(notice, stacklevel=2)
+        if choice.found is None:
+            return None
+        path, manifest = choice.found
+        load = Load(Reader(path, manifest, self._link.rank, self._link.size), self._objects)
+        for stage in (load.plan, load.read, partial(load.hand_over, self._world.device)):
+            together(self._link, _LOAD, stage)
+        return manifest.step
+
+    def __repr__(self) -> str:
+        return f"Checkpoints({str(self._folder)!r}, {list(self._objects)}, keep={self._keep})"
+
+    def _prepare(self, step: SupportsIndex) -> tuple[int, Survey, Plan]:
+        surveys: list[Survey] = []
+
+        def look() -> tuple[int, int, bool]:
+            number = _whole_number("step", step)
+            self.wait()
+            trees = {name: state_of(obj) for name, obj in self._objects.items()}
+            surveys.append(survey := Survey(trees, self._world.device))
+            planned = self._plan is not None and self._plan.outlines == survey.common.outlines
+            return number, xxhash.xxh3_64_intdigest(ascii(survey.contents()).encode()), planned
+
+        steps, digests, planned = zip(*together(self._link, _SAVE, look), strict=True)
+        survey, outlines = surveys[0], surveys[0].common.outlines
+        number = _agreed_step(steps)
+        if len(set(digests)) > 1:
+            other = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
+            contents = survey.contents() if self._link.rank in (0, other) else []
+            raise _unlike(self._link.all_gather(_SAVE, contents), other)
+        if self._plan is None or not all(planned):
+            held = self._link.all_gather(_SAVE, holdings(outlines))
+            self._plan = Plan.for_all(outlines, held, self._link.rank)
+        return number, survey, self._plan
+
+    def _open_folder(self, step: int) -> None:
+        """Fail at the first save, and not in the background, where no save can work."""
+        probe = publishing.staging_path(folders.path_of(self._folder, step))
+
+        def claim() -> str:
+            self._claim()
+            steps = folders.saved_steps(self._folder)
+            if later := [other for other in steps if other > step and other not in self._damaged]:
+                warnings.warn(
+                    f"Step {step} is being saved, but {self._folder} holds step {later[0]}, which "
+                    "load() will prefer. Use a new folder, or remove the later checkpoints.",
+                    stacklevel=7,
+                )
+            probe.mkdir()
+            return probe.name
+
+        try:
+            name = on_main(self._link, _SAVE, claim)
+            together(self._link, _SAVE, partial(folders.await_path, self._folder / name))
+        finally:
+            publishing.remove(probe)
+
+    def _claim(self) -> None:
+        publishing.make_folder(self._folder)
+        self._lock = self._background.lock(self._folder)
+        folders.tidy(self._folder)
+
+    def _store(self, side: Link, snapshot: Snapshot, step: int) -> None:
+        try:
+            target = folders.path_of(self._folder, step)
+            write_checkpoint(side, snapshot, step, target, self._claim)
+            self._damaged.discard(step)
+            if self._keep is not None:
+                prune = partial(folders.prune, self._folder, step, self._keep, self._damaged)
+                on_main(side, "prune", prune)
+        except Exception as error:
+            if side.rank == 0:
+                logger.error("%s", error)  # The next save may be hours away.
+            raise
+
+
+def _whole_number(name: str, value: Any, least: int = 0) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name}={value!r}: give a whole number, not a {type(value).__name__}.")
+    if not least <= operator.index(value) < 2**63:
+        raise ValueError(f"{name}={value!r}: give a whole number from {least} to 2**63 - 1.")
+    return operator.index(value)
+
+
+def _checked_folder(folder: str | os.PathLike[str]) -> Path:
+    if "://" in os.fspath(folder) or not os.fspath(folder):
+        raise ValueError(f"folder={folder!r}: give the path of a folder on a mounted file system.")
+    return Path(folder).expanduser().resolve()
+
+
+def _checked_objects(state: Mapping[str, Stateful]) -> dict[str, Stateful]:
+    if not isinstance(state, Mapping) or not all(isinstance(name, str) for name in state):
+        raise TypeError(
+            f"state is a {type(state).__name__}, but must map names to objects, "
+            "as in {'engine': engine, 'steps': steps}."
+        )
+    for name, obj in state.items():
+        if not all(callable(getattr(obj, m, None)) for m in ("state_dict", "load_state_dict")):
+            raise TypeError(
+                f"state[{name!r}] is a {type(obj).__name__}, which lacks state_dict or "
+                "load_state_dict. Pass the object itself, or a small class with those two methods."
+            )
+    return dict(state)
+
+
+def _agreed_step(steps: Sequence[T]) -> T:
+    for rank, step in enumerate(steps):
+        if step != steps[0]:
+            raise ValueError(
+                f"Process 0 passed step={steps[0]}, and process {rank} step={step}. "
+                "Every process must pass the same."
+            )
+    return steps[0]
+
+
+def _unlike(contents: list[list[str]], other: int) -> ValueError:
+    ours, theirs = set(contents[0]), set(contents[other])
+    return ValueError(
+        f"The state's tensors differ between processes, in kind or in order.\n"
+        f"  Only on process 0: {listed(sorted(ours - theirs))}\n"
+        f"  Only on process {other}: {listed(sorted(theirs - ours))}\n"
+        "Wrap what each process has for itself in paceline.group.PerProcess."
+    )

@@ -1,0 +1,179 @@
+"""The user's objects: their state, and the tree into which each loads a checkpoint.
+
+An object may answer for itself with `_plan_load(saved)`. It gets its stored tree, with meta tensors
+in place of tensors. It changes nothing, raises ValueError where the checkpoint does not fit, and
+returns the tree that its `load_state_dict` is to get. There, a meta tensor becomes a new CPU tensor
+and any other is filled in place, from what is stored at the same place in the tree.
+"""
+
+import copy
+from collections import deque
+from collections.abc import Collection, Mapping
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import LBFGS, Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from paceline.checkpoint.tensors import held, is_divided
+from paceline.checkpoint.values import Place, spell
+from paceline.group.pieces import Pieces, is_dtensor
+
+_SHOWN = 6
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+def state_of(obj: Stateful) -> Any:
+    """A module's keys are the same with and without `torch.compile` or torch's own DDP."""
+    state = _unwrapped(obj).state_dict()
+    if isinstance(obj, nn.Module) and isinstance(state, Mapping):
+        return {plain_key(key): value for key, value in state.items()}
+    return state
+
+
+def plan_load(name: str, obj: Stateful, saved: Any) -> Any:
+    obj = _unwrapped(obj)
+    if hasattr(obj, "_plan_load"):
+        return obj._plan_load(saved)
+    if isinstance(obj, Optimizer):
+        return _for_optimizer(obj, saved, (name,))
+    current = obj.state_dict()
+    if isinstance(obj, nn.Module) and isinstance(current, Mapping):
+        return _for_module(current, saved, (name,))
+    if isinstance(obj, LRScheduler):
+        _refuse_other_kind(obj, current, saved, (name,))
+    return _for_anything(current, saved, (name,))
+
+
+def load_into(obj: Stateful, tree: Any) -> None:
+    _unwrapped(obj).load_state_dict(tree)
+
+
+def plain_key(key: Any) -> Any:
+    """A key without the marks of `torch.compile`."""
+    if not isinstance(key, str) or "_orig_mod" not in key:
+        return key
+    return ".".join(part for part in key.split(".") if part != "_orig_mod")
+
+
+def listed(keys: Collection[Any]) -> str:
+    shown = ", ".join(repr(key) for key in list(keys)[:_SHOWN]) or "nothing"
+    return shown + (f" and {len(keys) - _SHOWN} more" if len(keys) > _SHOWN else "")
+
+
+def _unwrapped(obj: Any) -> Any:
+    inner = getattr(obj, "_orig_mod", obj)
+    return _unwrapped(inner.module) if isinstance(inner, DistributedDataParallel) else inner
+
+
+def _like(live: Any, items: dict[Any, Any]) -> Any:
+    """New values in a mapping of the same type, with any versions that modules attached to it."""
+    tree = copy.copy(live)
+    for key, item in items.items():
+        tree[key] = item
+    return tree
+
+
+def _refuse_other_keys(current: Collection[Any], saved: Any, place: Place) -> None:
+    saved = saved if isinstance(saved, Mapping) else {}
+    extra = [key for key in saved if key not in current]
+    missing = [key for key in current if key not in saved]
+    if extra or missing:
+        raise ValueError(
+            f"{spell(place)} has other keys.\n  Only in the checkpoint: {listed(extra)}\n"
+            f"  Only in this run: {listed(missing)}"
+        )
+
+
+def _refuse_other_kind(obj: object, current: Collection[Any], saved: Any, place: Place) -> None:
+    # Keys on one side alone come with a new version of torch; on both, with another class.
+    if not isinstance(saved, Mapping) or (set(current) - set(saved) and set(saved) - set(current)):
+        try:
+            _refuse_other_keys(current, saved, place)
+        except ValueError as error:
+            raise ValueError(f"It was not saved from a {type(obj).__name__}: {error}") from None
+
+
+def _for_module(current: Mapping[Any, Any], saved: Any, place: Place) -> Any:
+    if isinstance(saved, Mapping):
+        saved = {plain_key(key): value for key, value in saved.items()}
+    _refuse_other_keys(dict.fromkeys(map(plain_key, current)), saved, place)
+    plan = {}
+    for key, value in current.items():
+        if str(key).endswith("_extra_state") or not isinstance(value, Tensor | Pieces):
+            plan[key] = _for_anything(value, saved[plain_key(key)], (*place, key))
+        elif nn.parameter.is_lazy(value):
+            plan[key] = saved[plain_key(key)]
+        else:
+            held(value, (*place, key))  # Refuses a meta tensor, which would load into nothing.
+            plan[key] = value
+    return _like(current, plan)
+
+
+def _for_optimizer(optimizer: Optimizer, saved: Any, place: Place) -> Any:
+    current = optimizer.state_dict()
+    _refuse_other_keys(current, saved, place)
+    if not {"state", "param_groups"} <= set(current):
+        return _for_anything(current, saved, place)
+    then, now = ([len(g["params"]) for g in tree["param_groups"]] for tree in (saved, current))
+    if then != now:
+        raise ValueError(
+            f"{spell(place)} has groups of {then} parameters in the checkpoint, "
+            f"and of {now} in this run."
+        )
+    plan = _for_anything(current, saved, place)
+    is_torchs = type(optimizer).__module__.startswith("torch.") and type(optimizer) is not LBFGS
+    for group, live in zip(saved["param_groups"], optimizer.param_groups, strict=True):
+        _refuse_other_kind(optimizer, optimizer.defaults, group, (*place, "param_groups"))
+        for index, parameter in zip(group["params"], live["params"], strict=True):
+            state = plan["state"].get(index, {})
+            for key, value in state.items() if isinstance(state, dict) else ():
+                if not isinstance(value, Tensor) or (key == "step" and not value.ndim):
+                    continue
+                if is_torchs and not _broadcasts(value.shape, parameter.shape):
+                    raise ValueError(
+                        f"{spell((*place, 'state', index, key))} has shape {tuple(value.shape)} in "
+                        f"the checkpoint, but its parameter has {tuple(parameter.shape)}."
+                    )
+                if value.is_meta and is_dtensor(parameter) and value.shape == parameter.shape:
+                    state[key] = torch.empty_like(parameter, dtype=value.dtype)
+    return plan
+
+
+def _broadcasts(shape: torch.Size, whole: torch.Size) -> bool:
+    """Adafactor's moments have a size of 1 along one of their parameter's dimensions."""
+    if len(shape) != len(whole):
+        return not shape
+    return all(size in (1, other) for size, other in zip(shape, whole, strict=True))
+
+
+def _for_anything(current: Any, saved: Any, place: Place) -> Any:
+    """The saved tree, with each tensor on the device and in the shards of the one there now.
+
+    Plain tensors are new and may have any shape: a history grows, and nothing says who else
+    uses the old one's memory.
+    """
+    if isinstance(saved, Tensor):
+        if is_divided(current):
+            return current
+        if isinstance(current, Tensor) and not (current.is_cpu or current.is_meta):
+            return torch.empty(saved.shape, dtype=saved.dtype, device=current.device)
+        return saved
+    if isinstance(current, Mapping) and hasattr(current, "_metadata"):  # A module's, inside.
+        return _for_module(current, saved, place)
+    if isinstance(current, Mapping) and isinstance(saved, dict):
+        items = {key: _for_anything(current.get(key), saved[key], (*place, key)) for key in saved}
+        return _like(saved, items)
+    if isinstance(current, list | tuple | deque) and type(saved) in (list, tuple):
+        partners = [*current, *[None] * len(saved)]
+        return type(saved)(
+            _for_anything(partners[index], item, (*place, index))
+            for index, item in enumerate(saved)
+        )
+    return saved

@@ -1,0 +1,51 @@
+"""A snapshot's way to the disk. Every process runs it, in the background."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from paceline.checkpoint import publishing
+from paceline.checkpoint.agreement import on_main, together
+from paceline.checkpoint.folder import await_path
+from paceline.checkpoint.manifest import STATE, Manifest, process_file, tensor_file, write_json
+from paceline.checkpoint.snapshot import Snapshot
+from paceline.checkpoint.tensor_files import Written, write_tensors
+from paceline.group.channel import is_transport_error
+from paceline.group.link import Link
+
+
+def write_checkpoint(
+    link: Link, snapshot: Snapshot, step: int, target: Path, claim: Callable[[], None]
+) -> None:
+    """Raises on every process where it fails on any. The main one first calls `claim`."""
+    staging = publishing.staging_path(target)
+
+    def begin() -> str:
+        claim()
+        staging.mkdir()
+        return staging.name
+
+    def finish(shares: list[dict[str, Written]]) -> None:
+        files = {name: file for share in shares for name, file in share.items()}
+        Manifest(step, link.size, files).write(staging)
+        publishing.publish(staging, target)
+
+    try:
+        shared = target.with_name(on_main(link, "begin", begin))
+        shares = together(link, "write", lambda: _write_share(snapshot, shared, link.rank))
+        on_main(link, "publish", lambda: finish(shares))
+    except Exception as error:
+        publishing.remove(staging)  # Only the main process's exists.
+        words = f"Step {step} was not saved to {target.parent}; earlier checkpoints are whole"
+        if isinstance(error, OSError) and error.errno:
+            raise OSError(error.errno, f"{words}. {error.strerror}", error.filename) from error
+        reason = "A process has ended or cannot be reached." if is_transport_error(error) else error
+        raise RuntimeError(f"{words}. {reason}") from error
+
+
+def _write_share(snapshot: Snapshot, staging: Path, rank: int) -> dict[str, Written]:
+    await_path(staging)
+    files = {tensor_file(rank): write_tensors(staging / tensor_file(rank), snapshot.tensors)}
+    files[process_file(rank)] = write_json(staging / process_file(rank), snapshot.process)
+    if rank == 0:
+        files[STATE] = write_json(staging / STATE, snapshot.state)
+    return files
