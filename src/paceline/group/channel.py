@@ -114,7 +114,8 @@ def is_transport_error(error: BaseException) -> bool:
     """gloo raises plain RuntimeErrors, which only their text tells from the user's."""
     if isinstance(error, ChannelError | dist.DistError):
         return True
-    return type(error) is RuntimeError and "gloo/transport" in str(error)
+    marks = ("gloo/transport", "Application timeout caused pair closure")
+    return type(error) is RuntimeError and any(mark in str(error) for mark in marks)
 
 
 def break_process_groups() -> None:

@@ -47,13 +47,13 @@ def find_fault(accounts: Accounts, silent: Iterable[int] = ()) -> str | None:
         return describe_calls(differing)
     waits = _waits(accounts)
     if gone := {rank for late in waits.values() for rank in late if accounts[rank].exit}:
-        return f"{processes(gone)} exited while others still need it.\n{whereabouts(accounts)}"
+        return f"{processes(gone)} exited while others still wait.\n{whereabouts(accounts)}"
     if _is_circular(waits, accounts):
         return f"The processes wait for each other.\n{whereabouts(accounts)}\n{RULE}"
     if any(account.lost_contact for account in accounts.values()):
         crashed = [rank for rank, account in accounts.items() if account.exit]
         if lost := list(silent) or crashed:
-            return f"{processes(lost)} has ended or cannot be reached.\n{whereabouts(accounts)}"
+            return f"{processes(lost)} ended or cannot be reached.\n{whereabouts(accounts)}"
     return None
 
 
@@ -68,7 +68,7 @@ def describe_wait(accounts: Accounts, silent: Iterable[int]) -> tuple[float, str
             longest = max(longest, account.waited)
     if not longest:
         return None
-    lines = whereabouts(accounts, dict.fromkeys(silent, "does not answer"))
+    lines = whereabouts(accounts, dict.fromkeys(silent, "no answer"))
     return longest, f"Waited {longest:.0f} s for {processes(late).lower()}.\n{lines}"
 
 
@@ -105,11 +105,11 @@ def _unspan(text: str) -> list[int]:
 def _doing(account: Account) -> str:
     if account.exit:
         last = account.history[-1] if account.history else None
-        return account.exit + (f"; its last call was {last.what} at {last.where}" if last else "")
+        return account.exit + (f"; the last call was {last.what} at {last.where}" if last else "")
     if account.call is None:
-        return f"is at {account.where}"
+        return f"at {account.where}"
     inside = "" if account.where == account.call.where else f" (now at {account.where})"
-    return f"is in {account.call.what} at {account.call.where}{inside}"
+    return f"in {account.call.what} at {account.call.where}{inside}"
 
 
 def _grouped(lines: Mapping[int, str]) -> str:

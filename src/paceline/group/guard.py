@@ -1,8 +1,8 @@
 """A process's own record of the calls that it makes with others. Keeping it sends nothing."""
 
-import contextlib
 import os
 import sys
+import sysconfig
 import threading
 import time
 from collections import deque
@@ -18,8 +18,9 @@ from paceline.group.channel import is_transport_error
 _LIBRARIES = (
     f"{Path(__file__).parents[1]}{os.sep}",
     f"{Path(torch.__file__).parent}{os.sep}",
-    contextlib.__file__,
+    "<frozen ",
 )
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _REMEMBERED_CALLS = 64
 
 
@@ -99,9 +100,13 @@ class Guarded:
 
 
 def user_line(frame: FrameType | None) -> str:
-    """The innermost file:line of a stack that is neither Paceline's nor torch's."""
+    """The innermost file:line of a stack that is not Paceline's, torch's or Python's own."""
     while frame is not None:
-        if frame.f_back is None or not frame.f_code.co_filename.startswith(_LIBRARIES):
-            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        file = frame.f_code.co_filename
+        is_library = file.startswith(_LIBRARIES) or (
+            file.startswith(_STANDARD_LIBRARY) and "site-packages" not in file
+        )
+        if frame.f_back is None or not is_library:
+            return f"{file}:{frame.f_lineno}"
         frame = frame.f_back
     return "an unknown line"

@@ -56,6 +56,8 @@ def started_world() -> Group | None:
 
 def _start(device: str | torch.device | None, backend: str | None, timeout: float) -> Group:
     adopted = dist.is_initialized()
+    if backend is not None and not adopted:
+        _refuse_unknown_backend(backend)
     if adopted:
         _refuse_other_backend(backend, dist.get_backend_config())
         if device is None and dist.get_backend() == "gloo":
@@ -115,6 +117,17 @@ def _refuse_shared_gpus(identities: list[str]) -> None:
         raise ValueError(
             f"Processes {ranks} would share one GPU, which NCCL does not allow. "
             "Start one process per GPU, or pass device='cpu' or backend='gloo'."
+        )
+
+
+def _refuse_unknown_backend(asked: str) -> None:
+    names = [part.rpartition(":")[2] for part in str(asked).split(",")]
+    if not all(map(dist.is_backend_available, names)):
+        known = (name for name in dist.Backend.backend_list if name not in ("undefined", "fake"))
+        choices = ", ".join(repr(name) for name in known if dist.is_backend_available(name))
+        raise ValueError(
+            f"backend={asked!r} is not available in this build of torch. "
+            f"Use one of {choices}, or leave it out."
         )
 
 

@@ -59,7 +59,7 @@ class Watchdog:
         self._thread.join(_ANSWER_SECONDS + self._tick)
         if (store := self._store) is None or self._thread.is_alive():
             return
-        how = "has exited" if crash is None else f"has exited with {type(crash).__name__}"
+        how = "exited" if crash is None else f"exited with {type(crash).__name__}"
         with contextlib.suppress(dist.DistError):
             store.set(f"account/{self._guard.rank}", self._account(exit=how).encode())
             store.add("left", 1)

@@ -6,8 +6,9 @@ import signal
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from paceline.launching.job import Job, Pickled
+from paceline.launching.job import Job
 from paceline.launching.messages import Failure
+from paceline.launching.pickling import Pickled
 from paceline.launching.running import supervise
 
 T = TypeVar("T")

@@ -2,12 +2,8 @@
 
 import math
 import os
-import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
-
-import cloudpickle
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,17 +52,6 @@ class Job:
                 f"machines={self.machines}: each launcher also needs its own machine rank, from 0 "
                 f"to {(self.machines or 1) - 1}, and the address of machine 0."
             )
-
-
-class Pickled:
-    """A call that stays bytes until it is made, so that the nursery imports nothing of a user's."""
-
-    def __init__(self, function: Callable[..., object], *args: object) -> None:
-        self._call: bytes = cloudpickle.dumps((function, args))
-
-    def __call__(self) -> Any:
-        function, args = pickle.loads(self._call)
-        return function(*args)
 
 
 def _check_range(name: str, value: int | None, least: int, most: float = math.inf) -> None:

@@ -74,7 +74,7 @@ class _Nursery:
                 self._relay_news()
                 if self._agent in ready and (child := self._obey(self._agent.recv())):
                     return child
-        self._end()
+        return self._end()
 
     def _pass_on(self, order: Signalled | None) -> bool:
         """False where it is time to end: on the launcher's word, or with nobody to signal."""

@@ -13,9 +13,7 @@ import traceback
 from multiprocessing.connection import Connection
 from types import TracebackType
 
-import cloudpickle
-
-from paceline.launching import preloading
+from paceline.launching import pickling, preloading
 from paceline.launching.job import Job
 from paceline.launching.messages import Failure, Report
 
@@ -46,7 +44,7 @@ def run(job: Job, rank: int, variables: dict[str, str], reports: Connection) -> 
         if job.setup is not None:
             job.setup()
         if job.function is not None:
-            reports.send(Report(rank, cloudpickle.dumps(job.function())))
+            reports.send(Report(rank, pickling.dumps(job.function())))
         else:
             preloading.warn_of_late_variables()
             _run_as_main(job)
@@ -89,7 +87,7 @@ def _describe(error: BaseException, who: str, *, with_exception: bool) -> Failur
     exception = None
     if with_exception:
         with contextlib.suppress(Exception):  # Whatever stops it travelling, its text still can.
-            exception = cloudpickle.dumps(error)
+            exception = pickling.dumps(error)
     return Failure(
         headline=f"{who} failed:",
         details=_excepthook_text(error),

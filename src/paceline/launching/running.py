@@ -17,8 +17,9 @@ from pathlib import Path
 from types import FrameType
 
 from paceline.launching import variables
-from paceline.launching.job import Job, Pickled
+from paceline.launching.job import Job
 from paceline.launching.messages import Failure, Outcome, Signalled, signal_name
+from paceline.launching.pickling import Pickled
 
 _INTERRUPT_SECONDS = 3.5
 _SWEEP_SECONDS = 3.0
