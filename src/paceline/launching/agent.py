@@ -29,6 +29,7 @@ from paceline.launching.messages import (
     Start,
     Sweep,
     Terminate,
+    process_name,
 )
 
 _TICK = 0.05
@@ -86,14 +87,15 @@ class _Agent(SimpleElasticAgent):
         self._machines = machines
         self._nursery = nursery
         self._notify = notify
-        self._size = 0
+        self._is_signalled = False
+        self._names: dict[int, str] = {}
         self._running: set[int] = set()
         self._accounted_for: set[int] = set()  # Their ends are no news: they failed, or were ended.
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
         job, machines, workers = self._job, self._machines, worker_group.workers
         self._remaining_restarts = job.restarts - machines.attempt
-        self.failure, self._size = None, workers[0].world_size
+        self.failure = None
         interface = interface_towards(worker_group.master_addr)
         network = interface_variables(interface, one_machine=machines.count == 1)
         order = {
@@ -113,6 +115,7 @@ class _Agent(SimpleElasticAgent):
             )
             for worker in workers
         }
+        self._names = {rank: process_name(its_variables) for rank, its_variables in order.items()}
         self._running, self._accounted_for = set(order), set()
         self._nursery.send(Start(order))
         return {worker.local_rank: worker.global_rank for worker in workers}
@@ -134,6 +137,10 @@ class _Agent(SimpleElasticAgent):
             if not self._running and self._machines.count == 1:
                 break
             self._listen()
+        # After a signal, one may exit with a status that asks to be requeued while others save.
+        is_deliberate = bulletin.failure is not None and bulletin.failure.is_deliberate
+        while self._running and self._is_signalled and is_deliberate:
+            self._listen()
         self._nursery.send(Terminate(list(self._running - self._accounted_for)))
         self._accounted_for |= self._running
         while self._running and time.monotonic() < started + _EXIT_SECONDS:
@@ -147,14 +154,14 @@ class _Agent(SimpleElasticAgent):
     def _note(self, message: Signalled | Report | Exited) -> None:
         match message:
             case Signalled():
-                self._remaining_restarts = 0
+                self._is_signalled, self._remaining_restarts = True, 0
             case Report(rank, bytes(result)):
                 self.results[rank] = result
             case Report(rank, Failure() as failure):
                 self._blame(rank, failure)
             case Exited(rank, code):
                 self._running.discard(rank)
-                who = f"Process {rank} of {self._size}"
+                who = self._names[rank]
                 if code != 0:
                     self._blame(rank, Failure.from_exit(who, code))
                 elif self._job.function is not None and rank not in self.results:
@@ -172,6 +179,8 @@ class _Agent(SimpleElasticAgent):
 
     def _restart_workers(self, worker_group: WorkerGroup) -> None:
         self._stop_workers(worker_group)
+        if self._is_signalled:
+            raise LaunchError("A signal came just as the job was about to restart.")
         number = self._machines.attempt + 1
         self._notify(f"{self.failure}\npaceline: Restart {number} of {self._job.restarts}.")
         self._initialize_workers(worker_group)

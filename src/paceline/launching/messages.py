@@ -1,6 +1,7 @@
 """What the launcher, the nursery, the agent and the processes tell each other."""
 
 import signal
+import socket
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -13,14 +14,17 @@ class Failure:
     details: str = ""
     status: int = 1  # For the launcher to exit with.
     is_symptom: bool = False  # It only says that another process is gone or out of step.
+    is_deliberate: bool = False  # It exited with a status of its own choosing.
     exception: bytes | None = None  # Pickled, for `launch` to raise again.
 
     @classmethod
     def from_exit(cls, who: str, code: int) -> Self:
         """`code` is negative for a death by signal, as in `subprocess`."""
         if code >= 0:
-            return cls(headline=f"{who} exited with status {code}.", status=code)
-        hint = " The system does that when memory runs out." if -code == signal.SIGKILL else ""
+            return cls(
+                headline=f"{who} exited with status {code}.", status=code, is_deliberate=True
+            )
+        hint = " If nobody sent it, memory probably ran out." if -code == signal.SIGKILL else ""
         return cls(headline=f"{who} was killed by {signal_name(-code)}.{hint}", status=128 - code)
 
     def __str__(self) -> str:
@@ -75,6 +79,12 @@ class Outcome:
 
     failure: Failure | None = None
     results: dict[int, bytes] = field(default_factory=dict)
+
+
+def process_name(variables: dict[str, str]) -> str:
+    """For a process of this machine, from the variables that it was started with."""
+    where = f" on {socket.gethostname()}" if variables["GROUP_WORLD_SIZE"] != "1" else ""
+    return f"Process {variables['RANK']} of {variables['WORLD_SIZE']}{where}"
 
 
 def signal_name(number: int) -> str:

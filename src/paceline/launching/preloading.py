@@ -24,8 +24,8 @@ _ALREADY_TRIED = "--no-preload"
 # Variables that torch, NumPy or their libraries read as they load. CUDA_VISIBLE_DEVICES, NCCL_*
 # and the like are read when a device or a connection starts, which is after the fork.
 _READ_ON_IMPORT = (
-    r"(?:G?OMP|KMP|MKL|OPENBLAS|NPY|ATEN|TORCH(?!_NCCL|_HOME|_EXTENSIONS)"
-    r"|TORCHDYNAMO|TORCHINDUCTOR|PYTORCH)_[A-Z0-9_]+"
+    r"(?:G?OMP|KMP(?!_DUPLICATE|_INIT)|MKL|OPENBLAS|NPY|ATEN"  # scikit-learn sets those two itself.
+    r"|TORCH(?!_NCCL|_HOME|_EXTENSIONS)|TORCHDYNAMO|TORCHINDUCTOR|PYTORCH)_[A-Z0-9_]+"
 )
 
 

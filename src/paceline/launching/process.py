@@ -15,7 +15,7 @@ from types import TracebackType
 
 from paceline.launching import pickling, preloading
 from paceline.launching.job import Job
-from paceline.launching.messages import Failure, Report
+from paceline.launching.messages import Failure, Report, process_name
 
 _OWN_FRAMES = (os.path.dirname(__file__) + os.sep, "<frozen runpy>")
 
@@ -39,7 +39,6 @@ def run(job: Job, rank: int, variables: dict[str, str], reports: Connection) -> 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # A process that is killed loses no line.
     sys.argv[:] = [job.script or "-m", *job.arguments]
-    who = f"Process {rank} of {variables['WORLD_SIZE']}"
     try:
         if job.setup is not None:
             job.setup()
@@ -49,11 +48,12 @@ def run(job: Job, rank: int, variables: dict[str, str], reports: Connection) -> 
             preloading.warn_of_late_variables()
             _run_as_main(job)
     except BaseException as error:
-        is_clean = isinstance(error, SystemExit) and error.code in (None, 0)
-        if reports.closed or is_clean:  # Closed in a process that the script forked.
+        # An exit with a number may still be finishing a checkpoint, and its status says it all.
+        is_plain_exit = isinstance(error, SystemExit) and isinstance(error.code, int | None)
+        if is_plain_exit or reports.closed:  # Closed in a process that the script forked.
             raise
         # The launcher prints it, once the others are quiet. It need not wait for this one's exit.
-        failure = _describe(error, who, with_exception=job.function is not None)
+        failure = _describe(error, process_name(variables), with_exception=job.function is not None)
         reports.send(Report(rank, failure))
         raise SystemExit(failure.status) from None
 
@@ -79,8 +79,6 @@ def _run_as_main(job: Job) -> None:
 
 def _describe(error: BaseException, who: str, *, with_exception: bool) -> Failure:
     if isinstance(error, SystemExit):
-        if isinstance(error.code, int):
-            return Failure.from_exit(who, error.code % 256 or 1)
         return Failure(headline=f"{who} exited:", details=str(error.code))
     error.__traceback__ = _without_own_frames(error.__traceback__)
     sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__

@@ -37,7 +37,9 @@ class Stop:
                 "Make the Stop there, or pass signals=()."
             )
         self._is_open = True
-        self._earlier = {number: signal.signal(number, self._on_signal) for number in numbers}
+        self._earlier = {number: signal.getsignal(number) for number in numbers}
+        for number in numbers:
+            signal.signal(number, self._on_signal)
 
     @property
     def reason(self) -> str | None:
@@ -64,19 +66,20 @@ class Stop:
     def close(self) -> None:
         """Give the signals back to their earlier handlers."""
         self._is_open = False
-        for number, earlier in self._earlier.items():
-            if signal.getsignal(number) == self._on_signal:
-                signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
+        for number in self._earlier:
+            handler = signal.getsignal(number)
+            # Stops may close in any order; the newest one's handler leads to the others'.
+            while (
+                isinstance(stop := getattr(handler, "__self__", None), Stop) and not stop._is_open
+            ):
+                handler = stop._earlier[number]
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        earlier = self._earlier[number]
         self.request(signal_name(number))
+        earlier = self._earlier[number]
         if callable(earlier) and earlier is not signal.default_int_handler:
             earlier(number, frame)  # Another Stop's, say.
-        elif not self._is_open:  # A later handler has put this one back.
-            self.close()
-            if signal.getsignal(number) == earlier:
-                signal.raise_signal(number)
 
     def __enter__(self) -> Self:
         return self
