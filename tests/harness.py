@@ -34,6 +34,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from paceline.launching.pickling import dumps
+
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     ["torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint", "pytest"]
@@ -75,7 +77,7 @@ def attempt(
     pool = (None if fresh else _pools.pop(key, None)) or _Pool(processes, machines, init or {})
     healthy = False
     try:
-        outcomes = pool.call(cloudpickle.dumps((function, args)), timeout, patient)
+        outcomes = pool.call(dumps((function, args)), timeout, patient)
         healthy = not any(isinstance(outcome, BaseException) for outcome in outcomes)
     finally:
         if healthy and not fresh:
@@ -171,12 +173,12 @@ def _serve(pipe, variables, init):
 def _outcome(world, job):
     try:
         function, args = cloudpickle.loads(job)
-        return cloudpickle.dumps(function(world, *args))
+        return dumps(function(world, *args))
     except (Exception, pytest.fail.Exception) as error:  # noqa: BLE001 (sent to the test)
         account = f"On process {world.rank} of {world.size}:\n{traceback.format_exc()}"
         error.add_note(account)
         try:
-            cloudpickle.loads(packed := cloudpickle.dumps(error))
+            cloudpickle.loads(packed := dumps(error))
         except Exception:  # noqa: BLE001 (whatever stops it travelling, its text still can)
-            packed = cloudpickle.dumps(AssertionError(account))
+            packed = dumps(AssertionError(account))
         return packed

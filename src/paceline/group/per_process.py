@@ -10,8 +10,9 @@ class PerProcess:
 
     A checkpoint stores every process's `value`. Loading hands back all of them as `saved`, by the
     rank that saved them, since the number of processes may have changed. `value` is then this
-    rank's, or None where there was no such rank.
+    rank's, or None where there was no such rank, and `share` is `saved[rank::size]`.
     """
 
     value: Any
     saved: tuple[Any, ...] | None = None
+    share: tuple[Any, ...] | None = None

@@ -1,0 +1,6 @@
+"""Deal batches to processes."""
+
+from paceline.data.one_pass import shard
+from paceline.data.steps import Step, Steps
+
+__all__ = ["Step", "Steps", "shard"]

@@ -1,0 +1,226 @@
+"""Cutting a loader's batches into hands, and giving each process its part of each hand."""
+
+import contextlib
+import copy
+import dataclasses
+import math
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, get_args
+
+import torch
+
+from paceline.data.indexed import Indexed, is_indexed
+from paceline.data.source import Cursor, Epoch, Place, Reading, Source
+from paceline.data.splits import is_split
+from paceline.data.streams import Stream, has_state
+from paceline.data.turns import deal_in_turn, holder
+from paceline.group import Group
+from paceline.group.group import link_of
+
+
+@dataclass(slots=True)
+class Hand:
+    """Consecutive batches, counted over all processes."""
+
+    batches: list[Any]  # This process's.
+    counts: list[int]  # How many each process has.
+    last: bool = False
+    place: Place = dataclasses.field(default_factory=Place)  # Just after it.
+    turn: int = 0  # Where each process reads its own: who is first in the next hand.
+
+
+class Dealer:
+    """Every member builds it, and reads its hands, together.
+
+    Attributes:
+        seed: the main process's, which follows `paceline.seed` unless one is given.
+        batches: in an epoch, over all processes, where the loader can tell.
+        has_state: whether the loader is a stream that saves its own position.
+        shape: what a resumed run must find unchanged.
+    """
+
+    def __init__(
+        self,
+        what: str,
+        group: Group,
+        loader: Any,
+        reading: Reading,
+        seed: int | None = None,
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._link = link = link_of(group)
+        self.reading = reading = _checked_reading(reading, loader, group)
+        reads = reading != "main" or group.is_main
+        self._source = source = _source(loader) if reads else None
+        shape = source and {"samples": source.samples, "batch_size": source.batch_size}
+        agreed = {"reading": reading, **(settings or {})}
+        if reading == "all":
+            agreed |= shape or {}
+        stateful = isinstance(source, Stream) and has_state(loader)
+        self._stateful_loader = loader if stateful else None
+        seed = torch.initial_seed() if seed is None else seed
+        found = link.all_gather(what, (seed, source and source.batches, shape, agreed, stateful))
+        seeds, lengths, shapes, terms, states = zip(*found, strict=True)
+        _refuse_differences(terms)
+        self.seed: int = seeds[0]
+        self.has_state: bool = states[0]
+        self.batches: int | None = lengths[0]
+        self.shape: dict[str, Any] = shapes[0]
+        if reading == "own" and link.size > 1:
+            self.batches = None if None in lengths else sum(lengths)
+            self.shape = self.shape | {"samples": None}
+
+    def hands(
+        self,
+        epoch: Epoch,
+        per_hand: int,
+        start: Place | None = None,
+        turn: int = 0,
+        *,
+        find_last: bool = False,
+    ) -> Generator[Hand, None, None]:
+        """`find_last` sets `last` and `place`, at the price of reading a stream one batch ahead."""
+        link, start = self._link, start or Place()
+        if self._source is None:
+            yield from self._received()
+        elif self.reading == "own" and link.size > 1:
+            with self._own_cursor(epoch, start) as cursor:
+                yield from self._own_hands(cursor, per_hand, turn)
+        else:
+            sends = self.reading == "main"
+
+            def wanted(number: int) -> bool:
+                return sends or holder(number, per_hand, link.size) == link.rank
+
+            with contextlib.closing(self._source.open(epoch, start, wanted)) as cursor:
+                if not sends:
+                    self._refuse_other_orders(cursor)
+                hands = self._common_hands(cursor, per_hand, find_last, keep_all=sends)
+                yield from self._sent(hands) if sends else hands
+
+    def loader_state(self) -> Any:
+        loader = self._stateful_loader
+        return None if loader is None else copy.deepcopy(loader.state_dict())
+
+    def own_batches(self, epoch: Epoch) -> Iterator[Any]:
+        """Where each process reads its own: this one's batches, without a word to the others."""
+        with self._own_cursor(epoch, Place()) as cursor:
+            while cursor.available(1):
+                yield cursor.take()
+
+    def _own_cursor(self, epoch: Epoch, start: Place) -> contextlib.closing[Cursor]:
+        assert self._source is not None
+        epoch = dataclasses.replace(epoch, owner=self._link.rank)
+        return contextlib.closing(self._source.open(epoch, start, lambda _: True))
+
+    def _common_hands(
+        self, cursor: Cursor, per_hand: int, find_last: bool, keep_all: bool
+    ) -> Iterator[Hand]:
+        rank, size = self._link.rank, self._link.size
+        while cursor.available(1):
+            hand, count = Hand([], [0] * size), 0
+            while count < per_hand and cursor.available(1):
+                batch = cursor.take()
+                hand.counts[count % size] += 1
+                if keep_all or count % size == rank:
+                    hand.batches.append(batch)
+                count += 1
+            if find_last:
+                cursor.remember()
+                hand.last, hand.place = not cursor.available(1), cursor.place()
+            yield hand
+
+    def _sent(self, hands: Iterator[Hand]) -> Iterator[Hand]:
+        link = self._link
+        for hand in hands:
+            shares = [hand.batches[rank :: link.size] for rank in range(link.size)]
+            link.broadcast(_SENDING, ([[], *shares[1:]], hand.counts, hand.last, hand.place.taken))
+            yield dataclasses.replace(hand, batches=shares[0])
+            if hand.last:
+                return
+        link.broadcast(_SENDING, None)
+
+    def _received(self) -> Iterator[Hand]:
+        while (sent := self._link.broadcast(_SENDING, None)) is not None:
+            shares, counts, last, taken = sent
+            yield Hand(shares[self._link.rank], counts, last, Place(taken))
+            if last:
+                return
+
+    def _own_hands(self, cursor: Cursor, per_hand: int, turn: int) -> Iterator[Hand]:
+        """A process that runs out leaves its turns to the others, so hands stay full."""
+        link = self._link
+        limits = [math.inf] * link.size
+        while True:
+            counts, next_turn = deal_in_turn(per_hand, limits, turn)
+            cursor.available(counts[link.rank])
+            cursor.remember()
+            held = link.all_gather(
+                "the counting of batches", cursor.available(counts[link.rank] + 1)
+            )
+            pairs = list(zip(held, counts, strict=True))
+            if any(has < needs for has, needs in pairs):
+                limits = [
+                    has if has <= needs else limit
+                    for (has, needs), limit in zip(pairs, limits, strict=True)
+                ]
+                continue
+            if not any(counts):
+                return
+            limits = [0 if has == needs else math.inf for has, needs in pairs]
+            batches, turn = [cursor.take() for _ in range(counts[link.rank])], next_turn
+            yield Hand(batches, counts, not any(limits), cursor.place(), turn)
+            if not any(limits):
+                return
+
+    def _refuse_other_orders(self, cursor: Cursor) -> None:
+        if self._link.size > 1 and (mine := cursor.fingerprint()) is not None:
+            orders = self._link.all_gather("the start of an epoch", mine)
+            if len(set(orders)) > 1:
+                other = next(rank for rank, order in enumerate(orders) if order != orders[0])
+                raise ValueError(
+                    f"The loader's sampler gives other batches on process {other} than on process "
+                    "0, so samples would be lost and repeated. Seed it alike everywhere, or pass "
+                    "reading='own' if it splits the data on purpose."
+                )
+
+
+_SENDING = "the sending of batches from the main process"
+
+
+def _checked_reading(reading: Reading, loader: Any, group: Group) -> Reading:
+    if reading not in get_args(Reading):
+        raise ValueError(f"reading={reading!r}: use 'all', 'main' or 'own'.")
+    if group.size == 1:
+        return "all"
+    if not is_split(loader, group):
+        return reading
+    if reading == "main":
+        raise ValueError(
+            "reading='main', but the loader is already split between processes, so only the main "
+            "process's share would be read. Use reading='own', or a loader over all of the data."
+        )
+    return "own"
+
+
+def _source(loader: Any) -> Source:
+    if is_indexed(loader) and not isinstance(loader, Mapping):
+        return Indexed(loader)
+    if not isinstance(loader, Iterable) or isinstance(loader, Mapping | str | bytes | set):
+        raise TypeError(
+            f"The loader is a {type(loader).__name__}. Pass a DataLoader, a list, or any other "
+            "iterable that gives batches in a fixed order."
+        )
+    return Stream(loader)
+
+
+def _refuse_differences(terms: tuple[dict[str, Any], ...]) -> None:
+    for rank, theirs in enumerate(terms):
+        for name, value in terms[0].items():
+            if theirs.get(name) != value:
+                own = " If you split the data yourself, pass reading='own'." * (name == "samples")
+                raise ValueError(
+                    f"{name} is {value!r} on process 0 but {theirs.get(name)!r} on process {rank}. "
+                    f"Give every process the same loader and settings.{own}"
+                )

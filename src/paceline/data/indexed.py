@@ -1,0 +1,197 @@
+"""Loaders whose batches can be loaded by number, so that each process loads only its own."""
+
+import itertools
+import re
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
+
+from paceline.data.source import (
+    Cursor,
+    Epoch,
+    LoaderGenerators,
+    Place,
+    Source,
+    length_of,
+    set_epoch,
+)
+from paceline.data.workers import loader_like, workers_for
+from paceline.group.randomness import Generators, derive_seed
+
+_SEQUENCES = (list, tuple, range, torch.Tensor, np.ndarray)
+_ORDINARY_ITERATION = ("torch.utils.data.", "torchdata.stateful_dataloader.")
+# The sampler is asked for this many batches at a time. Changing it changes users' shuffles.
+_CHUNK = 64
+
+
+def is_indexed(loader: Any) -> bool:
+    """A subclass with an `__iter__` of its own may do anything there, so it is a stream."""
+    if isinstance(loader, DataLoader):
+        methods = (type(loader).__iter__, type(loader)._get_iterator)
+        ordinary = all(method.__module__.startswith(_ORDINARY_ITERATION) for method in methods)
+        return ordinary and not isinstance(loader.dataset, IterableDataset)
+    if type(loader) in _SEQUENCES:
+        return True
+    by_number = hasattr(loader, "__getitem__") and hasattr(loader, "__len__")
+    return by_number and not hasattr(loader, "__iter__")
+
+
+class Ticket(NamedTuple):
+    """All that is needed to load one batch, in any process."""
+
+    epoch: Epoch
+    number: int
+    key: Any  # What the sampler gave: an index, or a list of them.
+
+
+class Indexed(Source):
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        if isinstance(loader, DataLoader):
+            batched = loader.batch_sampler is not None
+            self._sampler: Any = loader.batch_sampler if batched else loader.sampler
+            self._fetch = _Fetch(loader.dataset, loader.collate_fn, batched)
+            self.batch_size = getattr(loader.batch_sampler, "batch_size", None)
+        else:
+            self._sampler = range(len(loader))
+            self._fetch = _Fetch(loader, _unchanged, batched=False)
+        self.batches = length_of(self._sampler)
+        self.samples = length_of(self._fetch.dataset)
+
+    def open(self, epoch: Epoch, start: Place, wanted: Callable[[int], bool]) -> Cursor:
+        set_epoch(self._loader, epoch.number)
+        keys = itertools.islice(self._keys(epoch), start.taken, None)
+        tickets = (Ticket(epoch, *numbered) for numbered in enumerate(keys, start.taken))
+        everyones, ahead = itertools.tee(tickets)
+        mine = (ticket for ticket in ahead if wanted(ticket.number))
+        return _IndexedCursor(everyones, self._load(epoch, mine), wanted, start.taken)
+
+    def _keys(self, epoch: Epoch) -> Iterator[Any]:
+        """The sampler's sequence. It may be endless, and may draw at any point of it."""
+        generators, keys = LoaderGenerators(self._loader), None
+        for chunk in itertools.count():
+            with generators.borrowed():
+                generators.seed(derive_seed(epoch.order_seed, chunk))
+                keys = iter(self._sampler) if keys is None else keys
+                # Some batch samplers fill one list again and again.
+                drawn = [_own(key) for key in itertools.islice(keys, _CHUNK)]
+            yield from drawn
+            if len(drawn) < _CHUNK:
+                return
+
+    def _load(self, epoch: Epoch, tickets: Iterator[Ticket]) -> Generator[Any, None, None]:
+        loader = self._loader
+        if isinstance(loader, DataLoader) and loader.num_workers > 0:
+            with workers_for(loader, self._worker_loader) as ours:
+                sampler: Any = ours.sampler
+                sampler.tickets = tickets
+                assert ours.generator is not None
+                ours.generator.manual_seed(epoch.batch_seed(-1))
+                yield from ours
+            return
+        # On CUDA, `to_device` pins what needs it.
+        for ticket in tickets:
+            yield self._fetch.here(ticket)
+
+    def _worker_loader(self) -> DataLoader[Any]:
+        return loader_like(
+            self._loader, self._fetch, sampler=_Tickets(), batch_size=None, collate_fn=_unchanged
+        )
+
+
+class _IndexedCursor(Cursor):
+    def __init__(
+        self,
+        tickets: Iterator[Ticket],
+        batches: Generator[Any, None, None],
+        wanted: Callable[[int], bool],
+        taken: int,
+    ) -> None:
+        self.taken = taken
+        self._tickets = tickets
+        self._batches = batches
+        self._wanted = wanted
+        self._seen: deque[Ticket] = deque()
+
+    def available(self, most: int) -> int:
+        if len(self._seen) < most:
+            self._seen.extend(itertools.islice(self._tickets, most - len(self._seen)))
+        return min(most, len(self._seen))
+
+    def take(self) -> Any:
+        self.taken += 1
+        return next(self._batches) if self._wanted(self._seen.popleft().number) else None
+
+    def fingerprint(self) -> int:
+        self.available(8)
+        keys = repr([ticket.key for ticket in self._seen])
+        return derive_seed(re.sub(r" at 0x\w+|cuda:\d+", "", keys))
+
+    def close(self) -> None:
+        self._batches.close()
+
+
+class _Tickets:
+    """A sampler whose contents can change from one epoch to the next."""
+
+    tickets: Iterable[Ticket] = ()
+
+    def __iter__(self) -> Iterator[Ticket]:
+        return iter(self.tickets)
+
+
+class _Fetch:
+    """Loads the batch that a ticket names. In a worker, it is the dataset."""
+
+    def __init__(self, dataset: Any, collate: Callable[[Any], Any], batched: bool) -> None:
+        self.dataset = dataset
+        self._collate = collate
+        self._batched = batched
+        self._generators = Generators()
+        self._epoch: int | None = None
+        plain = type(dataset) is TensorDataset and collate is default_collate and batched
+        self._by_columns = plain and all(_is_plain(column) for column in dataset.tensors)
+        self._may_draw = not (
+            self._by_columns or (type(dataset) in _SEQUENCES and collate is _unchanged)
+        )
+
+    def here(self, ticket: Ticket) -> Any:
+        if not self._may_draw:
+            return self._batch(ticket.key)
+        with self._generators:
+            self._generators.seed(ticket.epoch.batch_seed(ticket.number))
+            return self._batch(ticket.key)
+
+    def __getitem__(self, ticket: Ticket) -> Any:
+        if ticket.epoch.number != self._epoch:  # A persistent worker has its own copy.
+            self._epoch = ticket.epoch.number
+            set_epoch(self.dataset, self._epoch)
+        self._generators.seed(ticket.epoch.batch_seed(ticket.number))
+        return self._batch(ticket.key)
+
+    def _batch(self, key: Any) -> Any:
+        if not self._batched:
+            return self._collate(self.dataset[key])
+        if self._by_columns and type(key) is list and key and type(key[0]) is int and min(key) >= 0:
+            rows = torch.from_numpy(np.array(key))
+            return [column.index_select(0, rows) for column in self.dataset.tensors]
+        if getattr(self.dataset, "__getitems__", None):
+            return self._collate(self.dataset.__getitems__(key))
+        return self._collate([self.dataset[index] for index in key])
+
+
+def _is_plain(column: Any) -> bool:
+    dense = type(column) is torch.Tensor and column.layout is torch.strided
+    return bool(dense and column.is_cpu and column.is_contiguous())
+
+
+def _own(key: Any) -> Any:
+    return key.copy() if type(key) is list else key
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch

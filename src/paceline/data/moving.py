@@ -1,0 +1,79 @@
+"""Batches of any structure, put on a device with their types kept."""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, MutableMapping
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def map_tensors(change: Callable[[Any], Any], value: Any) -> Any:
+    """A copy of `value` with `change` applied to each tensor, and to whatever else has a `to`."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, Mapping):
+        items = {key: map_tensors(change, item) for key, item in value.items()}
+        if not isinstance(value, MutableMapping):
+            return type(value)(items)  # type: ignore[call-arg]
+        changed = copy.copy(value)
+        for key, item in items.items():
+            changed[key] = item
+        return changed
+    # Before tuples: a PackedSequence is one, and keeps a part of itself on the CPU.
+    if callable(getattr(value, "to", None)):
+        return change(value)
+    if isinstance(value, list | tuple):
+        parts = [map_tensors(change, item) for item in value]
+        return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
+    if fields := named_fields(value):
+        changed = copy.copy(value)
+        for name, item in fields.items():
+            object.__setattr__(changed, name, map_tensors(change, item))
+        return changed
+    return value
+
+
+def named_fields(value: Any) -> dict[str, Any]:
+    """The attributes of a dataclass or a namespace; nothing for any other value."""
+    if isinstance(value, SimpleNamespace):
+        return vars(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return {}
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    """On CUDA the copy runs beside the work already queued, and the host does not wait for it."""
+    if device.type == "cpu":
+        return batch
+    if device.type != "cuda":
+        return map_tensors(lambda part: _moved(part, device), batch)
+    computing, copying = torch.cuda.current_stream(device), _copy_stream(device)
+
+    def send(part: Any) -> Any:
+        if type(part) is not Tensor or not part.is_cpu or part.layout is not torch.strided:
+            return _moved(part, device)
+        # An expanded tensor cannot be pinned as it is.
+        pinned = part if part.is_pinned() else torch.empty_like(part, pin_memory=True).copy_(part)
+        with torch.cuda.stream(copying):
+            sent = pinned.to(device, non_blocking=True)
+        # Or the allocator would hand its memory to the next copy while kernels still read it.
+        sent.record_stream(computing)
+        computing.wait_stream(copying)
+        return sent
+
+    return map_tensors(send, batch)
+
+
+def _moved(part: Any, device: torch.device) -> Any:
+    moved = part.to(device)
+    return part if moved is None else moved
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

@@ -1,0 +1,48 @@
+"""`shard`: one pass over a loader, in which processes may get different numbers of batches."""
+
+from collections.abc import Generator, Iterable
+from typing import TypeVar
+
+from paceline.data.dealer import Dealer, Hand
+from paceline.data.moving import to_device
+from paceline.data.source import Epoch, Reading
+from paceline.data.steps import checked_count
+from paceline.group import Group
+from paceline.group.group import link_of
+
+T = TypeVar("T")
+
+
+def shard(
+    world: Group, loader: Iterable[T], *, reading: Reading = "all", epoch: int | None = None
+) -> Generator[T, None, None]:
+    """This process's batches, on its device: `Group.split` for loaders. Every process calls it.
+
+    Args:
+        reading: who reads a stream: "all", "main", or each process its "own".
+        epoch: goes to `set_epoch`, and picks the shuffle and the augmentation. Passes with the
+            same seed and epoch are the same.
+    """
+    number = None if epoch is None else checked_count("epoch", epoch, least=0)
+    dealer = Dealer("shard", world, loader, reading)
+    link = link_of(world)
+    loop = link.begin_loop()
+
+    def batches() -> Generator[T, None, None]:
+        for hand in single_hands(dealer, world, Epoch(dealer.seed, number), in_step=False):
+            for batch in hand.batches:
+                with link.inside_loop(loop):
+                    yield to_device(batch, world.device)
+
+    return batches()
+
+
+def single_hands(
+    dealer: Dealer, group: Group, epoch: Epoch, *, in_step: bool
+) -> Generator[Hand, None, None]:
+    """Hands of one batch a process. Their `counts` can be trusted only `in_step`."""
+    if dealer.reading == "own" and not in_step:
+        for batch in dealer.own_batches(epoch):
+            yield Hand([batch], [1] * group.size)
+    else:
+        yield from dealer.hands(epoch, group.size)

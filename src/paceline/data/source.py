@@ -1,0 +1,128 @@
+"""What every kind of loader is reduced to: a source of epochs, read through a cursor."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from paceline.group.randomness import Generators, derive_seed
+
+Reading = Literal["all", "main", "own"]
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """One pass over a loader, and the randomness that belongs to it."""
+
+    seed: int
+    number: int | None  # None leaves the loader's own epoch alone.
+    owner: int | None = None  # The rank, where each process reads batches of its own.
+
+    @property
+    def order_seed(self) -> int:
+        return derive_seed(self.seed, self.number or 0, "order")
+
+    def batch_seed(self, batch: int) -> int:
+        return derive_seed(self.seed, self.number or 0, self.owner, batch)
+
+
+@dataclass(frozen=True)
+class Place:
+    """How far a source has been read within an epoch."""
+
+    taken: int = 0
+    state: Any = None  # The loader's own `state_dict()`,
+    state_at: int = 0  # as it was after this many batches.
+
+
+class Cursor(ABC):
+    taken: int
+
+    @abstractmethod
+    def available(self, most: int) -> int:
+        """How many more batches there are, looking no further than `most`."""
+
+    @abstractmethod
+    def take(self) -> Any:
+        """The next batch, once `available` has shown one; None for one that is not wanted."""
+
+    def remember(self) -> None:  # noqa: B027 (most cursors have nothing to remember)
+        """Call before looking past the end of a step, so that `place` can still point there."""
+
+    def place(self) -> Place:
+        return Place(self.taken)
+
+    def fingerprint(self) -> int | None:
+        """Differs between processes whose loaders visibly give different sequences."""
+        return None
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Source(ABC):
+    batches: int | None = None  # In an epoch, where the loader can tell.
+    samples: int | None = None
+    batch_size: int | None = None
+
+    @abstractmethod
+    def open(self, epoch: Epoch, start: Place, wanted: Callable[[int], bool]) -> Cursor:
+        """`wanted` picks, by their number in the epoch, the batches that this process needs."""
+
+
+def parts_of(loader: Any) -> list[Any]:
+    """A loader and the samplers, datasets and pipeline stages in it, each once."""
+    found = {id(loader): loader}
+    pending = [loader]
+    while pending:
+        attributes = getattr(pending.pop(), "__dict__", {})
+        parts = [attributes.get(name) for name in ("sampler", "batch_sampler", "dataset")]
+        for name in ("datasets", "pipeline"):
+            if isinstance(attributes.get(name), list):
+                parts += attributes[name]
+        for part in parts:
+            if part is not None and id(part) not in found:
+                found[id(part)] = part
+                pending.append(part)
+    return list(found.values())
+
+
+def set_epoch(loader: Any, epoch: int | None) -> None:
+    if epoch is not None:
+        for part in parts_of(loader):
+            if callable(getattr(part, "set_epoch", None)):
+                part.set_epoch(epoch)
+
+
+def length_of(value: Any) -> int | None:
+    try:
+        return len(value)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+class LoaderGenerators:
+    """The global generators, and any that a loader or its samplers were given."""
+
+    def __init__(self, loader: Any) -> None:
+        self._global = Generators()
+        found = (getattr(part, "__dict__", {}).get("generator") for part in parts_of(loader))
+        self._own = list(dict.fromkeys(one for one in found if isinstance(one, torch.Generator)))
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[None]:
+        states = [generator.get_state() for generator in self._own]
+        try:
+            with self._global:
+                yield
+        finally:
+            for generator, state in zip(self._own, states, strict=True):
+                generator.set_state(state)
+
+    def seed(self, value: int) -> None:
+        self._global.seed(value)
+        for number, generator in enumerate(self._own):
+            generator.manual_seed(derive_seed(value, number))

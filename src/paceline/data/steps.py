@@ -1,0 +1,247 @@
+"""`Steps`: a run's batches, grouped into optimizer updates, and the position among them."""
+
+import contextlib
+import dataclasses
+import operator
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from paceline.data.dealer import Dealer, Hand
+from paceline.data.moving import to_device
+from paceline.data.source import Epoch, Place, Reading
+from paceline.data.streams import has_state
+from paceline.group import Group, PerProcess
+from paceline.group.group import link_of
+from paceline.group.randomness import checked_seed
+
+T = TypeVar("T")
+
+
+class Deal(NamedTuple):
+    """What an engine must know of a step besides this process's batches."""
+
+    ranks: list[int]
+    counts: list[int]
+    seed: int
+
+
+@dataclass(frozen=True, slots=True)
+class Step(Generic[T]):
+    """The batches of one optimizer update.
+
+    Attributes:
+        index: counts steps from 0, across epochs.
+        batches: this process's, on its device; maybe none.
+    """
+
+    index: int
+    epoch: int
+    ends_epoch: bool
+    batches: list[T] = field(repr=False)
+    _deal: Deal = field(repr=False, compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class _Position:
+    index: int = 0
+    epoch: int = 0
+    place: Place = field(default_factory=Place)
+    turn: int = 0
+    inside_epoch: bool = False
+
+
+class Steps(Generic[T]):
+    """Iterates `Step`s until `epochs` or `max_steps` is reached; one epoch if neither is given.
+
+    Every process builds it and iterates it. A loop that is left early can be taken up again.
+
+    Args:
+        batches_per_step: counted over all processes. An epoch's last step may be shorter.
+        seed: for shuffling, augmentation and the engine's draws; by default `paceline.seed`'s.
+        reading: who reads a stream: "all", "main", or each process its "own".
+    """
+
+    def __init__(
+        self,
+        world: Group,
+        loader: Iterable[T],
+        *,
+        batches_per_step: int,
+        epochs: int | None = None,
+        max_steps: int | None = None,
+        seed: int | None = None,
+        reading: Reading = "all",
+    ) -> None:
+        self._link = link_of(world)
+        self._per_step = checked_count("batches_per_step", batches_per_step)
+        self._max_steps = None if max_steps is None else checked_count("max_steps", max_steps, 0)
+        self._epochs = None if epochs is None else checked_count("epochs", epochs, 0)
+        if epochs is None and max_steps is None:
+            self._epochs = 1
+        if isinstance(loader, Iterator) and (self._epochs or 0) > 1 and not has_state(loader):
+            raise ValueError(f"epochs={epochs}, but {_ONLY_ONCE}")
+        settings = {"batches_per_step": self._per_step, "epochs": epochs, "max_steps": max_steps}
+        seed = None if seed is None else checked_seed(seed)
+        self._dealer = Dealer("Steps", world, loader, reading, seed, settings)
+        if self._dealer.batches == 0:
+            raise ValueError(_EMPTY)
+        if self._per_step % world.size:
+            fitting = -(-self._per_step // world.size) * world.size
+            warnings.warn(
+                f"batches_per_step={batches_per_step} is not a multiple of the {world.size} "
+                f"processes, so some will be idle in every step. {fitting} would keep all busy.",
+                stacklevel=2,
+            )
+        self._seed = self._dealer.seed
+        self._position = _Position()
+
+    def __len__(self) -> int:
+        """The number of steps in the whole run, wherever it now stands."""
+        if self._epochs is None:
+            assert self._max_steps is not None
+            return self._max_steps
+        if self._dealer.batches is None:
+            raise TypeError(
+                "len(steps) is unknown, because the loader has no length. "
+                "Give max_steps and no epochs, or give the loader a __len__."
+            )
+        total = self._epochs * -(-self._dealer.batches // self._per_step)
+        return total if self._max_steps is None else min(total, self._max_steps)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Step[T]]:
+        while not self._is_over():
+            start = reached = self._position
+            hands = self._dealer.hands(
+                Epoch(self._seed, start.epoch),
+                self._per_step,
+                start.place,
+                start.turn,
+                find_last=True,
+            )
+            with contextlib.closing(hands):
+                for hand in hands:
+                    step = self._step(hand)
+                    self._position = reached = self._after(hand)
+                    yield step
+                    # The body may have loaded a checkpoint, to go back.
+                    if self._position is not reached or self._is_over():
+                        break
+            if reached is start:
+                raise ValueError(_nothing_in(start))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Inside the loop, it points at the next step."""
+        position = self._position
+        state: dict[str, Any] = {
+            "seed": self._seed,
+            "index": position.index,
+            "epoch": position.epoch,
+            "turn": position.turn,
+            "inside_epoch": position.inside_epoch,
+            "fit": self._fit(),
+        }
+        place = dataclasses.asdict(position.place)
+        differs = self._dealer.reading == "own" or self._dealer.has_state
+        return state | {"place": PerProcess(place) if differs else place}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        place = self._saved_place(state)
+        self._seed = state["seed"]
+        turn = state["turn"] if state["inside_epoch"] else 0
+        self._position = _Position(
+            state["index"], state["epoch"], place, turn, state["inside_epoch"]
+        )
+
+    def _plan_load(self, saved: dict[str, Any]) -> dict[str, Any]:
+        self._saved_place(saved)
+        return saved
+
+    def _is_over(self) -> bool:
+        position = self._position
+        if self._max_steps is not None and position.index >= self._max_steps:
+            return True
+        return self._epochs is not None and position.epoch >= self._epochs
+
+    def _step(self, hand: Hand) -> Step[T]:
+        device, position = self._link.connection.device, self._position
+        batches = [to_device(batch, device) for batch in hand.batches]
+        deal = Deal(self._link.ranks, hand.counts, self._seed)
+        return Step(position.index, position.epoch, hand.last, batches, deal)
+
+    def _after(self, hand: Hand) -> _Position:
+        index, epoch = self._position.index + 1, self._position.epoch
+        if not hand.last:
+            return _Position(index, epoch, hand.place, hand.turn, inside_epoch=True)
+        return _Position(index, epoch + 1, Place(state=self._dealer.loader_state()))
+
+    def _fit(self) -> dict[str, Any]:
+        own = self._dealer.reading == "own"
+        return {
+            "batches_per_step": self._per_step,
+            **self._dealer.shape,
+            "own_readers": self._link.size if own else None,
+        }
+
+    def _saved_place(self, state: dict[str, Any]) -> Place:
+        """This process's place in a saved state. Raises where the state does not fit."""
+        if "fit" not in state:
+            raise ValueError(f"A state with the keys {list(state)} was not saved from Steps.")
+        saved, current = dict(state["fit"]), self._fit()
+        same_readers = saved["own_readers"] == current["own_readers"]
+        if not (same_readers or state["inside_epoch"]):  # Between epochs, all start afresh.
+            saved |= {name: current[name] for name in ("own_readers", "samples")}
+        if saved != current:
+            lines = "".join(
+                f"\n  {_FIT_WORDS[name]}: saved {saved[name]}, now {value}"
+                for name, value in current.items()
+                if saved[name] != value
+            )
+            raise ValueError(
+                f"The saved position does not fit these Steps.{lines}\nUse the data and settings "
+                "that the run began with, or load the other state without the steps."
+            )
+        place = state["place"]
+        if not same_readers:
+            return Place()
+        if isinstance(place, PerProcess):
+            own = current["own_readers"] is not None
+            place = place.value if own or place.saved is None else place.saved[0]
+        if place["state"] is not None and not self._dealer.has_state:
+            return Place(place["taken"])
+        return Place(**place)
+
+
+_FIT_WORDS = {
+    "batches_per_step": "batches_per_step",
+    "samples": "dataset length",
+    "batch_size": "batch size",
+    "own_readers": "processes that read their own share",
+}
+_EMPTY = (
+    "The loader is empty: it gives no batches. Check the dataset, and that drop_last does not "
+    "drop its only batch."
+)
+_ONLY_ONCE = (
+    "a generator or iterator can be read only once. Pass an object whose __iter__ starts again, "
+    "such as a DataLoader or a list."
+)
+
+
+def _nothing_in(start: _Position) -> str:
+    if start.inside_epoch:
+        return (
+            f"The loader gives nothing after step {start.index - 1}, though its epoch had not "
+            "ended. Resume with the data that the run began with."
+        )
+    return _EMPTY if start.epoch == 0 else f"Epoch {start.epoch} has no batches: {_ONLY_ONCE}"
+
+
+def checked_count(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or int(value) < least:
+        raise ValueError(f"{name}={value!r}: give a whole number, {least} or more.")
+    return operator.index(value)

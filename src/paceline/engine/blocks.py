@@ -1,0 +1,47 @@
+"""Finding the blocks that a model repeats, to shard or compile them one by one."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from torch import nn
+
+# A bare layer smaller than this costs more in messages than a unit of its own would save.
+_LARGE_LAYER = 1 << 18
+
+
+def repeated_blocks(model: nn.Module) -> list[nn.Module]:
+    """The outermost ones: those that transformers names, or else like members of a list."""
+    named = {
+        name for part in model.modules() for name in getattr(part, "_no_split_modules", 0) or ()
+    }
+    found = list(_named_blocks(model, named)) if named else []
+    return list(dict.fromkeys(found or _listed_blocks(model)))
+
+
+def _named_blocks(module: nn.Module, names: set[str]) -> Iterator[nn.Module]:
+    for child in module.children():
+        if type(child).__name__ in names:
+            yield child
+        else:
+            yield from _named_blocks(child, names)
+
+
+def _listed_blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """A ModuleDict is passed over: its members are alternatives, which batches choose between."""
+    listed = isinstance(module, nn.ModuleList | nn.Sequential)
+    kinds = Counter(type(child) for child in module.children())
+    for child in module.children():
+        if listed and kinds[type(child)] > 1 and _is_block(child):
+            yield child
+        else:
+            yield from _listed_blocks(child)
+
+
+def _is_block(module: nn.Module) -> bool:
+    if type(module).forward is nn.Module.forward:  # A mere container is never called.
+        return False
+    kinds = Counter(type(child) for child in module.children() if list(child.children()))
+    if isinstance(module, nn.Sequential) and any(count > 1 for count in kinds.values()):
+        return False  # A stage, whose own members repeat.
+    size = sum(parameter.numel() for parameter in module.parameters())
+    return size >= (1 if next(module.children(), None) is not None else _LARGE_LAYER)

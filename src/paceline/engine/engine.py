@@ -1,0 +1,133 @@
+"""`Engine`: a model, its optimizers, and the way that they are spread over processes."""
+
+from collections.abc import Callable, Generator, Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from paceline.data import Step
+from paceline.data.dealer import Dealer
+from paceline.data.source import Reading
+from paceline.engine.accumulation import Accumulation
+from paceline.engine.backend import Setup
+from paceline.engine.draws import Draws
+from paceline.engine.loss import Loss
+from paceline.engine.outcomes import Result, Update
+from paceline.engine.precision import LossScale, Precision
+from paceline.engine.prediction import predictions
+from paceline.engine.starting import start_backend
+from paceline.engine.state import State
+from paceline.engine.strategies import DDP, Strategy
+from paceline.engine.updating import Updating, check_clip_norm, check_schedulers
+from paceline.group import Group
+
+B = TypeVar("B")
+T = TypeVar("T")
+
+
+class Engine:
+    """Turns batches into updates of the user's own model, which it moves to the device.
+
+    Every process of the group builds it, and makes each of its calls.
+
+    Args:
+        optimizer: one, several, or None for a model that is only run.
+        scheduler: one or several, stepped once with each update.
+        strategy: how the model is spread over the processes.
+        precision: what to compute in, over float32 weights. None leaves the model as it is.
+        clip_norm: the largest norm of the whole model's gradient.
+        compile: use `torch.compile`, block by block where the model repeats.
+    """
+
+    def __init__(
+        self,
+        world: Group,
+        model: nn.Module,
+        optimizer: Optimizer | Sequence[Optimizer] | None = None,
+        scheduler: LRScheduler | Sequence[LRScheduler] | None = None,
+        *,
+        strategy: Strategy = DDP(),  # noqa: B008 (it is frozen)
+        precision: Precision | None = None,
+        clip_norm: float | None = None,
+        compile: bool = False,
+    ) -> None:
+        optimizers, schedulers = _as_list(optimizer), _as_list(scheduler)
+        check_schedulers(schedulers, optimizers)
+        check_clip_norm(clip_norm)
+        if clip_norm is not None and not optimizers:
+            raise ValueError(f"clip_norm={clip_norm}, but there is no optimizer. Leave it out.")
+        setup = Setup(
+            group=world, model=model, optimizers=optimizers, precision=precision, compile=compile
+        )
+        self._backend = backend = start_backend(strategy, setup, clip_norm=clip_norm)
+        self._draws = draws = Draws(backend.link.broadcast("Engine", torch.initial_seed()), model)
+        scale = LossScale(backend.device) if precision == "fp16" else None
+        self._accumulation = Accumulation(backend, draws, scale)
+        self._updating = Updating(backend, schedulers, clip_norm, scale)
+        self._state = State(backend, schedulers, self._accumulation, scale, draws)
+        self._has_gradients = False
+
+    def backward(
+        self, loss_fn: Callable[[B], Tensor | Loss], step: Step[B] | Sequence[B]
+    ) -> Result:
+        """Add the gradient of the weighted mean loss over the whole step to this model's.
+
+        `loss_fn` gets each of this process's batches, on the device and under autocast. Afterwards
+        each `.grad` is reduced and unscaled. `step` may be a plain list of this process's batches.
+        """
+        if not callable(loss_fn):
+            raise TypeError(
+                f"backward takes a function of a batch, not a {type(loss_fn).__name__}. "
+                "Write engine.backward(lambda batch: loss_of(batch), step)."
+            )
+        result = self._accumulation.run(loss_fn, step)
+        self._has_gradients = True
+        return result
+
+    def step(self) -> Update:
+        """Clip, update, step the schedulers and clear the gradients.
+
+        A gradient that is not finite on any process skips the update on all.
+        """
+        if not self._backend.optimizers:
+            raise RuntimeError("step() needs an optimizer. Pass one when you build the Engine.")
+        if not self._has_gradients:
+            raise RuntimeError(
+                "step() came before backward(), so there is no gradient to apply. "
+                "Call engine.backward(loss_fn, step) first, on every process."
+            )
+        self._has_gradients = False
+        return self._updating.run()
+
+    def predict(
+        self, fn: Callable[[B], T], loader: Iterable[B], *, reading: Reading = "all"
+    ) -> Generator[T, None, None]:
+        """`fn(batch)` for each of this process's batches, in eval mode and without gradients.
+
+        Processes get different numbers of them, so gather once, after the loop.
+        """
+        backend = self._backend
+        dealer = Dealer("predict", backend.group, loader, reading)
+        seed, loop = self._draws.next_predict(), backend.link.begin_loop()
+        return predictions(backend, fn, dealer, seed, loop)
+
+    def weights(self) -> dict[str, Any]:
+        """A CPU copy of the whole state dict on the main process, and `{}` on the others."""
+        return self._backend.weights()
+
+    def state_dict(self) -> dict[str, Any]:
+        """For `Checkpoints`: the live tensors, not copies. It does not communicate."""
+        return self._state.get()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._state.load(state)
+
+    def _plan_load(self, saved: dict[str, Any]) -> dict[str, Any]:
+        return self._state.plan(saved)
+
+
+def _as_list(given: Any) -> list[Any]:
+    return [] if given is None else list(given) if isinstance(given, Sequence) else [given]

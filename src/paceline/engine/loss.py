@@ -1,0 +1,100 @@
+"""What a loss function returns, and how much its batch weighs."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from paceline.data.moving import named_fields
+
+_GIVE_WEIGHT = "Return paceline.Loss(value, weight=number_of_samples)."
+
+
+@dataclass(frozen=True, slots=True)
+class Loss:
+    """A batch's mean loss, with what it is the mean of.
+
+    Attributes:
+        weight: say the number of scored tokens; by default the batch's number of samples.
+            One on a GPU has to be waited for, so count on the CPU where you can.
+        output: anything, to be found in `Result.outputs`.
+    """
+
+    value: Tensor
+    weight: float | Tensor | None = None
+    output: Any = None
+
+
+def read_loss(returned: Any, batch: Any) -> tuple[Tensor, float, Any]:
+    """The value, weight and output in what a loss function returned."""
+    if isinstance(returned, Loss):
+        value, given, output = returned.value, returned.weight, returned.output
+    else:
+        value, given, output = returned, None, None
+    if not isinstance(value, Tensor):
+        raise TypeError(
+            f"The loss is a {type(value).__name__}. Return a tensor with the batch's mean loss, "
+            "or paceline.Loss(value, weight, output)."
+        )
+    if value.dim():
+        if value.numel() != 1:
+            raise ValueError(
+                f"The loss has shape {tuple(value.shape)}, but must be one number. "
+                "Return its mean over the batch."
+            )
+        value = value.reshape(())
+    weight = float(count_samples(batch)) if given is None else _checked_weight(given)
+    return value, weight, output
+
+
+def count_samples(batch: Any) -> int:
+    counts = _possible_counts(batch, outermost=True)
+    if counts is None or len(counts) != 1:
+        found = "holds no tensor or list" if counts is None else "has parts of different lengths"
+        if counts:
+            found = f"could hold {' or '.join(map(str, sorted(counts)))} samples"
+        raise ValueError(
+            f"The batch, a {type(batch).__name__}, {found}, so its weight is unclear. "
+            + _GIVE_WEIGHT
+        )
+    return counts.pop()
+
+
+def _possible_counts(value: Any, outermost: bool = False) -> set[int] | None:
+    """The numbers of samples that `value` could stand for; None where it does not say."""
+    if isinstance(value, Tensor | np.ndarray):
+        return {value.shape[0]} if value.ndim else None
+    if isinstance(value, list | tuple):
+        if hasattr(value, "batch_sizes"):  # A PackedSequence.
+            return {int(value.batch_sizes[0])}
+        as_columns = _common([_possible_counts(part) for part in value])
+        # Collating a sample `(x, y)` gives `[xs, ys]`. Any other list may have an item a sample.
+        collated = outermost and not all(isinstance(part, Mapping) for part in value)
+        if hasattr(value, "_fields") or (collated and as_columns is not None):
+            return as_columns
+        return {len(value)} | (as_columns or set())
+    parts = value if isinstance(value, Mapping) else named_fields(value)
+    return _common([_possible_counts(part) for part in parts.values()])
+
+
+def _common(possibilities: list[set[int] | None]) -> set[int] | None:
+    known = [counts for counts in possibilities if counts is not None]
+    return set.intersection(*known) if known else None
+
+
+def _checked_weight(given: Any) -> float:
+    if isinstance(given, Tensor):
+        given = given.detach()
+    try:
+        weight = math.nan if isinstance(given, str | bytes) else float(given)
+    except (TypeError, ValueError, RuntimeError):
+        weight = math.nan
+    if not 0 <= weight < math.inf:
+        raise ValueError(
+            f"weight={given!r}: a batch's weight is one finite number, 0 or more, such as the "
+            "number of samples or tokens that its loss is the mean of."
+        )
+    return weight

@@ -1,0 +1,71 @@
+"""Mixed precision: the autocast for each setting, and fp16's loss scale."""
+
+import contextlib
+from contextlib import AbstractContextManager
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from paceline.engine.outcomes import Number
+
+Precision = Literal["bf16", "fp16", "fp8"]
+
+# fp8 applies to the linear layers' products alone; all else is computed in bf16.
+COMPUTE_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
+
+
+def check_precision(precision: Any, device: torch.device) -> None:
+    if precision is None:
+        return
+    if not isinstance(precision, str) or precision not in COMPUTE_DTYPES:
+        raise ValueError(
+            f"precision={precision!r}: use 'bf16', 'fp16' or 'fp8', or None to compute in the "
+            "model's own dtype."
+        )
+    if precision != "fp16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
+        raise ValueError(f"precision={precision!r}, but this GPU has no bfloat16. Use 'fp16'.")
+
+
+def check_master_weights(precision: Precision | None, model: nn.Module) -> None:
+    if precision is None:
+        return
+    for name, parameter in model.named_parameters():
+        real = parameter.is_floating_point()
+        if parameter.requires_grad and real and parameter.dtype != torch.float32:
+            raise ValueError(
+                f"precision={precision!r} trains float32 weights, but {name} is {parameter.dtype}. "
+                "Call model.float() first, or leave precision out to train in that dtype."
+            )
+
+
+def autocast(precision: Precision | None, device: torch.device) -> AbstractContextManager[Any]:
+    if precision is None:
+        return contextlib.nullcontext()
+    return torch.autocast(device.type, COMPUTE_DTYPES[precision])
+
+
+class LossScale:
+    """Keeps fp16 gradients in range: it halves after an overflow, and doubles after a calm."""
+
+    INITIAL = 2.0**16
+    CALM_UPDATES = 2000
+
+    def __init__(self, device: torch.device) -> None:
+        self._scale = torch.tensor(self.INITIAL, dtype=torch.float32, device=device)
+        self._calm = torch.zeros((), dtype=torch.int32, device=device)
+
+    @property
+    def value(self) -> Number:
+        return self._scale.item() if self._scale.is_cpu else self._scale
+
+    def update(self, overflowed: bool | Tensor) -> None:
+        found = torch.as_tensor(overflowed, dtype=torch.float32, device=self._scale.device)
+        torch._amp_update_scale_(self._scale, self._calm, found, 2.0, 0.5, self.CALM_UPDATES)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scale": self._scale, "calm_updates": self._calm}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._scale.copy_(state["scale"])
+        self._calm.copy_(state["calm_updates"])

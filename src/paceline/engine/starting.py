@@ -1,0 +1,39 @@
+"""Checking a model and its settings, and choosing the back end, once."""
+
+from typing import Any, get_args
+
+from torch import nn
+
+from paceline.engine.backend import Backend, Setup
+from paceline.engine.optimizers import check_optimizers
+from paceline.engine.placing import refuse_differences
+from paceline.engine.precision import check_master_weights, check_precision
+from paceline.engine.strategies import Strategy
+from paceline.group.group import link_of
+
+
+def start_backend(strategy: Strategy, setup: Setup, **also_agreed: Any) -> Backend:
+    """Every member calls it. `also_agreed` are further settings that must be alike on all."""
+    link, model = link_of(setup.group), setup.model
+    if not isinstance(strategy, Strategy):
+        kinds = ", ".join(f"paceline.{kind.__name__}(...)" for kind in get_args(Strategy))
+        raise TypeError(f"strategy={strategy!r}: pass one of {kinds}.")
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}. Pass a torch.nn.Module.")
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        raise TypeError(f"model is wrapped in {type(model).__name__}. Pass the plain model.")
+    if not isinstance(setup.compile, bool):
+        raise TypeError(f"compile={setup.compile!r}: pass True or False.")
+    check_precision(setup.precision, setup.group.device)
+    check_optimizers(model, setup.optimizers)
+    if setup.optimizers:
+        check_master_weights(setup.precision, model)
+    settings = {
+        "strategy": type(strategy).__name__,
+        "precision": setup.precision,
+        "optimizer": [type(optimizer).__name__ for optimizer in setup.optimizers],
+    }
+    refuse_differences(link, model, settings | also_agreed)
+    backend = strategy._backend(setup)
+    backend.roster.models.add(model)
+    return backend

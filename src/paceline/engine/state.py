@@ -1,0 +1,92 @@
+"""An engine's state as one tree, the same under every strategy."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from paceline.engine.accumulation import Accumulation
+from paceline.engine.backend import Backend
+from paceline.engine.draws import Draws
+from paceline.engine.precision import LossScale
+
+_MOST_LINES = 8
+
+
+@dataclass(frozen=True)
+class State:
+    """An Engine without an optimizer takes the weights alone from a trained one's state."""
+
+    backend: Backend
+    schedulers: list[Any]
+    accumulation: Accumulation
+    loss_scale: LossScale | None
+    draws: Draws
+
+    def get(self) -> dict[str, Any]:
+        scale = {} if self.loss_scale is None else self.loss_scale.state_dict()
+        return {
+            "model": self.backend.model_state(),
+            "optimizers": self.backend.optimizer_states(),
+            "schedulers": [scheduler.state_dict() for scheduler in self.schedulers],
+            "loss_scale": {"unit": self.accumulation.unit, **scale},
+            "draws": self.draws.state_dict(),
+        }
+
+    def plan(self, saved: dict[str, Any]) -> dict[str, Any]:
+        current = self._fitting_model(saved)
+        model = {key: _or_saved(current[key], value) for key, value in saved["model"].items()}
+        if not self.backend.optimizers:
+            return {"model": model, "draws": saved["draws"]}
+        optimizers = self.backend.plan_optimizer_states(saved["optimizers"])
+        return saved | {"model": model, "optimizers": optimizers}
+
+    def load(self, state: dict[str, Any]) -> None:
+        self._fitting_model(state)
+        if self.backend.optimizers:
+            self.backend.load_optimizer_states(state["optimizers"])
+            for scheduler, saved in zip(self.schedulers, state["schedulers"], strict=True):
+                scheduler.load_state_dict(saved)
+            self.accumulation.unit = state["loss_scale"]["unit"]
+            if self.loss_scale is not None and "scale" in state["loss_scale"]:
+                self.loss_scale.load_state_dict(state["loss_scale"])
+        self.backend.load_model_state(state["model"])
+        self.draws.load_state_dict(state["draws"])
+
+    def _fitting_model(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """The model's live state. Raises where `saved` does not fit this engine."""
+        if not {"model", "draws"} <= saved.keys():
+            raise ValueError(
+                f"A state with the keys {list(saved)[:_MOST_LINES]} was not saved from an Engine. "
+                "For plain weights, use load_weights."
+            )
+        current = self.backend.model_state()
+        then, now = _shapes(saved["model"]), _shapes(current)
+        if self.backend.optimizers:
+            for name, here in (
+                ("optimizers", self.backend.optimizers),
+                ("schedulers", self.schedulers),
+            ):
+                then[f"number of {name}"], now[f"number of {name}"] = len(saved[name]), len(here)
+        if differing := [key for key in then | now if then.get(key) != now.get(key)]:
+            lines = [
+                f"  {key}: saved {then.get(key, 'missing')}, now {now.get(key, 'missing')}"
+                for key in differing[:_MOST_LINES]
+            ]
+            if len(differing) > _MOST_LINES:
+                lines.append(f"  and {len(differing) - _MOST_LINES} more")
+            fix = (
+                "Build the Engine as the run did. One without an optimizer loads the weights alone."
+            )
+            raise ValueError("\n".join(["The saved state does not fit this Engine.", *lines, fix]))
+        return current
+
+
+def _shapes(state: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: tuple(value.shape) if hasattr(value, "shape") else "a value"
+        for key, value in state.items()
+    }
+
+
+def _or_saved(live: Any, saved: Any) -> Any:
+    """Tensors are filled where they are; a module's extra state is handed to it."""
+    return live if hasattr(live, "shape") else saved

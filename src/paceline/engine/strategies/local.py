@@ -1,0 +1,28 @@
+"""DDP or FSDP on one process: plain PyTorch."""
+
+import contextlib
+from contextlib import AbstractContextManager
+
+from paceline.engine import gradients
+from paceline.engine.backend import Backend, Setup
+from paceline.engine.optimizers import choose_fastest
+from paceline.engine.outcomes import Number
+from paceline.engine.placing import place
+
+
+class Local(Backend):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        place(setup.model, setup.optimizers, self.device)
+        self.parameters = list(setup.model.parameters())
+        for optimizer in setup.optimizers:
+            choose_fastest(optimizer, setup.model)
+
+    def reducing(self, sync: bool) -> AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
+    def used(self) -> list[bool]:
+        return [parameter.grad is not None for parameter in self.parameters]
+
+    def grad_norm(self) -> Number:
+        return gradients.norm(gradients.of(self.parameters), self.device)
