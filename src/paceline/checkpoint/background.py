@@ -81,9 +81,10 @@ class Background:
             write.join()
         errors = [write.error for write in self._writes if write.error is not None]
         self._writes.clear()
-        for error in errors:
-            traceback.print_exception(error)
+        # After a crash the status is not 0 anyway, and the crash's traceback should stay last.
         if errors and getattr(sys, "last_value", None) is None:
+            for error in errors:
+                traceback.print_exception(error)
             # An exception raised this late would leave the exit status at 0.
             try:
                 if before_handlers:

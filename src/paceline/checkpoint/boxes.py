@@ -91,6 +91,6 @@ def tiles(regions: Sequence[Region], shape: Index) -> bool:
     if not inside or sum(region.numel for region in regions) != math.prod(shape):
         return False
     if all(region.sizes[1:] == shape[1:] for region in regions):
-        bands = sorted(region.slices()[0] for region in regions if shape)
-        return all(a.stop == b.start for a, b in itertools.pairwise(bands))
+        bands = itertools.pairwise(sorted(regions))
+        return all(a.offsets[0] + a.sizes[0] == b.offsets[0] for a, b in bands)
     return len(overlaps(regions, regions)) == len(regions)

@@ -25,7 +25,7 @@ def restore(state: dict[str, Any], device: torch.device) -> None:
     algorithm = state["numpy"]["bit_generator"]
     if algorithm != np.random.get_state(legacy=False)["bit_generator"]:
         known = {kind.__name__: kind for kind in np.random.BitGenerator.__subclasses__()}
-        np.random.set_bit_generator(known[algorithm]())
+        np.random.set_bit_generator(known[algorithm]())  # type: ignore[attr-defined]
     np.random.set_state(state["numpy"])
     torch.default_generator.set_state(torch.from_numpy(state["cpu"]))
     if device.type != "cpu" and device.type in state:

@@ -108,7 +108,7 @@ def _for_module(current: Mapping[Any, Any], saved: Any, place: Place) -> Any:
     for key, value in current.items():
         if str(key).endswith("_extra_state") or not isinstance(value, Tensor | Pieces):
             plan[key] = _for_anything(value, saved[plain_key(key)], (*place, key))
-        elif nn.parameter.is_lazy(value):
+        elif isinstance(value, Tensor) and nn.parameter.is_lazy(value):
             plan[key] = saved[plain_key(key)]
         else:
             held(value, (*place, key))  # Refuses a meta tensor, which would load into nothing.

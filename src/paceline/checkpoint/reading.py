@@ -1,6 +1,7 @@
 """A verified checkpoint: its trees, with meta tensors that stand for the stored ones."""
 
 import json
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.checkpoint.boxes import Region, cut, overlaps, tiles
+from paceline.checkpoint.boxes import CHUNK_BYTES, Region, cut, overlaps, tiles
 from paceline.checkpoint.manifest import STATE, Manifest, process_file, tensor_file
 from paceline.checkpoint.tensor_files import read_into, read_starts
+from paceline.checkpoint.tensors import is_raw
 from paceline.checkpoint.values import Decoder, dtype_named
 from paceline.group import PerProcess
 from paceline.group.pieces import Box, Index
@@ -38,7 +40,7 @@ class Reader:
         self._files: dict[str, _File] = {}
         self._starts: dict[int, dict[str, int]] = {}
         self._stand_ins: dict[int, tuple[Tensor, Stored]] = {}
-        self._scratch = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self._rows, self._block = _Scratch(), _Scratch()
 
     @property
     def names(self) -> list[str]:
@@ -62,9 +64,9 @@ class Reader:
         return tensor
 
     def blocks(self, stored: Stored, dtype: torch.dtype) -> Iterator[Tensor]:
-        """The tensor's elements in row-major order, a bounded number at a time."""
+        """The tensor's elements in row-major order, a block at a time, all in one memory."""
         for region in cut(Region((0,) * len(stored.shape), stored.shape), dtype.itemsize):
-            block = torch.empty(region.sizes, dtype=dtype, device="cpu")
+            block = self._block.tensor(region.sizes, dtype)
             self.fill(stored, [Box(region.offsets, block)])
             yield block
 
@@ -82,18 +84,14 @@ class Reader:
             if shape:
                 row_bytes = chunk.numel // chunk.sizes[0] * stored.dtype.itemsize
                 start += overlap.in_stored.offsets[0] * row_bytes
-            if _is_raw(target) and (target.shape, target.dtype) == (shape, stored.dtype):
+            if is_raw(target) and (target.shape, target.dtype) == (shape, stored.dtype):
                 read_into(target, path, start)
             else:
-                rows = self._temporary(shape, stored.dtype)
+                rows = self._rows.tensor(shape, stored.dtype)
                 read_into(rows, path, start)
-                target.copy_(rows[(..., *overlap.in_stored.slices()[1:])])
-
-    def _temporary(self, shape: Index, dtype: torch.dtype) -> Tensor:
-        size = torch.Size(shape).numel() * dtype.itemsize
-        if len(self._scratch) < size:
-            self._scratch = torch.empty(size, dtype=torch.uint8, device="cpu")
-        return self._scratch[:size].view(dtype).view(shape)
+                # The rows begin where the overlap does; the other dimensions, at the chunk's edge.
+                origin = (*overlap.in_stored.offsets[:1], *(0 for _ in shape[1:]))
+                target.copy_(rows[overlap.in_stored.slices(origin)])
 
     def _stand_in(self, stored: Stored) -> Tensor:
         meta = torch.empty(stored.shape, dtype=stored.dtype, device="meta")
@@ -142,7 +140,14 @@ class _File(Decoder):
         return Stored(key, dtype_named(entry["dtype"]), shape, regions, writers)
 
 
-def _is_raw(tensor: Tensor) -> bool:
-    """Whether a file's bytes can go straight into its memory."""
-    plain = type(tensor) is Tensor and not (tensor.is_conj() or tensor.is_neg())
-    return plain and tensor.is_cpu and tensor.is_contiguous()
+class _Scratch:
+    """Reused, since the allocator holds on to many times what short-lived blocks need."""
+
+    def __init__(self) -> None:
+        self._memory = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    def tensor(self, shape: Index, dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if len(self._memory) < size:
+            self._memory = torch.empty(max(size, CHUNK_BYTES), dtype=torch.uint8, device="cpu")
+        return self._memory[:size].view(dtype).view(shape)

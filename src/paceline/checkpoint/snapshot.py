@@ -11,8 +11,9 @@ from torch import Tensor
 from paceline.checkpoint import generators
 from paceline.checkpoint.boxes import Region
 from paceline.checkpoint.planning import Chunk, Outline, Plan, outline_of
-from paceline.checkpoint.tensors import held, identity, is_divided
+from paceline.checkpoint.tensors import held, identity, is_divided, is_raw
 from paceline.checkpoint.values import Encoder, Place, spell
+from paceline.group.channel import as_bytes
 from paceline.group.pieces import Pieces
 
 # A power of two, to which torch rounds pinned memory up.
@@ -130,7 +131,10 @@ class Buffers:
                     self._slabs[slab : slab + 1] = [self._allocate(remaining)]
             memory = self._slabs[slab][used : used + source.nbytes]
             copies[name] = memory.view(source.dtype).view(source.shape)
-            copies[name].copy_(source, non_blocking=self._pinned and source.is_cuda)
+            if is_raw(source) and torch.get_num_threads() == 1:
+                memory.numpy()[:] = as_bytes(source).numpy()  # memcpy beats torch's one thread.
+            else:
+                copies[name].copy_(source, non_blocking=self._pinned and source.is_cuda)
             used, remaining = used + size, remaining - size
         for device in {source.device for source in sources.values() if source.is_cuda}:
             torch.cuda.current_stream(device).synchronize()

@@ -14,6 +14,12 @@ def is_divided(value: object) -> bool:
     return isinstance(value, Pieces) or is_dtensor(value)
 
 
+def is_raw(tensor: Tensor) -> bool:
+    """Whether its memory is its elements' bytes, in order, on the CPU."""
+    plain = type(tensor) is Tensor and not (tensor.is_conj() or tensor.is_neg())
+    return plain and tensor.is_cpu and tensor.is_contiguous()
+
+
 def identity(tensor: Tensor | Pieces) -> Hashable:
     """Equal for tied weights, which `state_dict()` returns as separate views of one memory."""
     if isinstance(tensor, Pieces):

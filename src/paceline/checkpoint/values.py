@@ -23,7 +23,7 @@ _PLAIN = {type(None), bool, int, str}
 _FACTORIES = {kind.__name__: kind for kind in (dict, list, set, int, float, str)}
 _SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
 _MAPPINGS = {"dict": dict, "ordered_dict": OrderedDict, "counter": Counter}
-_TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
+_TAGS: dict[type, str] = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
 
 
 def spell(place: Place) -> str:

@@ -16,3 +16,4 @@ class PerProcess:
     value: Any
     saved: tuple[Any, ...] | None = None
     share: tuple[Any, ...] | None = None
+    share: tuple[Any, ...] | None = None
