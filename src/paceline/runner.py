@@ -1,0 +1,348 @@
+"""`Runner`: a small trainer, made of public names only. Copy it when you outgrow it."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, is_dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.utils.data import DataLoader, Dataset
+
+import paceline
+from paceline import DDP, Checkpoints, Engine, Group, Loss, Step, Steps, Strategy, metrics, tracking
+
+T = TypeVar("T")
+
+
+class Runner:
+    """Subclass it, assign attributes, define `loss` and call `fit`, on every process.
+
+    Assign `train_loader`, and `eval_loader` to evaluate. Any other attribute with a `state_dict`
+    is registered, whatever its name: `fit` gives models their engines, and saves all of them.
+    To change anything else, override a method.
+    """
+
+    @dataclass(kw_only=True)
+    class Settings:
+        """Train, or resume the run in the folder."""
+
+        folder: Path  # For the log and the checkpoints. A run that is there is resumed.
+        batches_per_step: int  # Counted over all processes.
+        epochs: int | None = None  # One, where max_steps is not given either.
+        max_steps: int | None = None
+        seed: int = 0
+        strategy: Strategy = field(default_factory=DDP)
+        precision: Literal["bf16", "fp16", "fp8"] | None = None
+        clip_norm: float | None = None
+        compile: bool = False
+        log_every: int = 10  # In steps.
+        evaluate_every: int = 1
+        save_every: int = 1
+        unit: Literal["epochs", "steps"] = "epochs"  # Of evaluate_every and save_every.
+        keep: int | None = 2  # How many of the latest checkpoints stay; null for all.
+        best: str | None = None  # The evaluated value by which to keep the best checkpoint.
+        best_is: Literal["min", "max"] = "min"
+        patience: int | None = None  # Stop after this many evaluations without a new best.
+
+        def __post_init__(self) -> None:
+            self.folder = Path(self.folder).expanduser()
+            for name in ("log_every", "evaluate_every", "save_every", "patience"):
+                value = getattr(self, name)
+                if (name, value) != ("patience", None) and (type(value) is not int or value < 1):
+                    raise ValueError(f"{name}={value!r}: give a whole number, 1 or more.")
+            for name, allowed in {"unit": ("epochs", "steps"), "best_is": ("min", "max")}.items():
+                if (value := getattr(self, name)) not in allowed:
+                    raise ValueError(f"{name}={value!r}: give one of {allowed}.")
+            if self.patience is not None and self.best is None:
+                raise ValueError(f"patience={self.patience} needs a value to watch. Set best.")
+
+    train_loader: Iterable[Any] | None = None
+    eval_loader: Iterable[Any] | None = None
+    engines: dict[str, Engine]  # These exist once `fit` has begun; engines by the model's name.
+    tracker: tracking.Tracker
+    stop: paceline.Stop
+    _steps: Steps[Any] | None = None
+    _history: "_History | None" = None
+
+    def __init__(self, settings: Settings, world: Group | None = None) -> None:
+        if not isinstance(settings, Runner.Settings):
+            raise TypeError(f"settings={settings!r}: expected a paceline.Runner.Settings.")
+        self.settings = settings
+        self.world = world or paceline.init()
+        paceline.seed(self.world, settings.seed)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "train_loader":
+            self._steps = None
+        if self._history and _has_state(value) and vars(self).get(name) is not value:
+            raise RuntimeError(f"{name} has state, but comes too late. Assign it before fit().")
+        super().__setattr__(name, value)
+
+    def loss(self, batch: Any) -> Tensor | Loss:
+        """The batch's mean loss, or a `Loss` with its weight. It must record nothing itself."""
+        raise NotImplementedError(f"Define loss(self, batch) in {type(self).__name__}.")
+
+    def train_step(self, step: Step[Any]) -> Mapping[str, Any]:
+        """Make one update, and return values to log. Override it to train several models."""
+        engine, optimizers = self._trained[0]
+        if len(self._trained) > 1:
+            raise NotImplementedError(
+                "Several models have optimizers. Define train_step(self, step), and in it call "
+                "backward and step on each of self.engines."
+            )
+        rate = optimizers[0].param_groups[0]["lr"]
+        result = engine.backward(self.loss, step)
+        values = {"loss": result.loss, "grad_norm": engine.step().grad_norm, "lr": rate}
+        return {name: value for name, value in values.items() if value is not None}
+
+    def measure(self, batch: Any) -> Mapping[str, Tensor | Loss]:
+        """Values for `evaluate` to average: each as `loss` returns it, or one for each sample."""
+        return {"loss": self.loss(batch)}
+
+    def evaluate(self) -> Mapping[str, Any]:
+        """Values to log and to pick the best by. Every process must return the same."""
+        means: dict[str, metrics.Mean] = {}
+        for found in self.predict(lambda batch: _weighted(self.measure(batch), batch)):
+            for name, (value, weight) in found.items():
+                means.setdefault(name, metrics.Mean()).update(value, weight)
+        names = sorted(set(self.world.gather(list(means))))  # A process may have had no batch.
+        return metrics.compute(
+            self.world, {name: means.get(name, metrics.Mean()) for name in names}
+        )
+
+    def predict(self, fn: Callable[[Any], T], loader: Iterable[Any] | None = None) -> Iterator[T]:
+        """`Engine.predict` with all models in eval mode, by default over `eval_loader`."""
+        if (loader := self.eval_loader if loader is None else loader) is None:
+            raise ValueError("There is nothing to evaluate on. Assign self.eval_loader.")
+        self._prepare()
+        with contextlib.ExitStack() as stack:
+            for model in (each for each in vars(self).values() if isinstance(each, nn.Module)):
+                for module in model.modules():
+                    stack.callback(setattr, module, "training", module.training)
+                model.eval()
+            yield from self._trained[0][0].predict(fn, loader)
+
+    def sinks(self) -> list[tracking.Sink]:
+        """Where the values go. Override it to add a tracker."""
+        try:
+            total = self.count_steps()
+        except TypeError:  # A stream of unknown length.
+            total = None
+        return [tracking.JSONL(self.settings.folder / "log.jsonl"), tracking.Progress(total)]
+
+    def make_engine(
+        self, model: nn.Module, optimizers: list[Optimizer], schedulers: list[LRScheduler]
+    ) -> Engine:
+        """Override it to give a model settings of its own."""
+        settings = self.settings
+        return Engine(
+            self.world,
+            model,
+            optimizers,
+            schedulers,
+            strategy=settings.strategy,
+            precision=settings.precision,
+            clip_norm=settings.clip_norm if optimizers else None,
+            compile=settings.compile,
+        )
+
+    def count_steps(self) -> int:
+        """The run's number of updates, say for a scheduler. Every process calls it."""
+        return len(self._dealt_steps())
+
+    def fit(self) -> Mapping[str, Any]:
+        """Train to the end, or until asked to stop. Returns the latest evaluation's values."""
+        settings, history = self.settings, self._prepare()
+        evaluates = self.eval_loader is not None or type(self).evaluate is not Runner.evaluate
+        if settings.best is not None and not evaluates:
+            raise ValueError(f"best={settings.best!r} needs evaluation. Assign self.eval_loader.")
+        self._checkpoints.load()
+        self.tracker = tracking.Tracker(self.world, *self.sinks())
+        with self.tracker, paceline.Stop(self.world) as self.stop:
+            self.tracker.log_hyperparameters(settings)
+            if not self._must_stop(history):
+                self._loop(history, evaluates)
+            self._checkpoints.wait()
+        return history.latest
+
+    def load_best(self) -> int:
+        """Restore the best checkpoint, and return its step. Every process calls it."""
+        self._prepare()
+        if (step := self._best.load()) is None:
+            raise ValueError(f"{self.settings.folder} has no best checkpoint. Set best, and fit().")
+        return step
+
+    def _loop(self, history: "_History", evaluates: bool) -> None:
+        settings = self.settings
+        for step in self._dealt_steps():
+            values, improved = dict(self.train_step(step) or {}), False
+            if evaluating := evaluates and self._is_due(step, settings.evaluate_every):
+                values["eval"] = latest = dict(self.evaluate())
+                improved = history.record(latest, settings, self.world)
+            if evaluating or (step.index + 1) % settings.log_every == 0 or self._is_last(step):
+                self.tracker.log(values, step.index)
+            stopping = self._must_stop(history)
+            if improved:
+                self._best.save(step.index)
+                self._best.wait()  # No checkpoint may tell of a best one that a crash has lost.
+            if improved or stopping or self._is_due(step, settings.save_every):
+                self._checkpoints.save(step.index)
+            if stopping:
+                break
+
+    def _must_stop(self, history: "_History") -> bool:
+        if self.settings.patience is not None and history.since_best >= self.settings.patience:
+            self.stop.request("patience")
+        return self.stop.agreed()
+
+    def _is_due(self, step: Step[Any], every: int) -> bool:
+        if self.settings.unit == "steps":
+            return (step.index + 1) % every == 0 or self._is_last(step)
+        return (step.ends_epoch and (step.epoch + 1) % every == 0) or self._is_last(step)
+
+    def _is_last(self, step: Step[Any]) -> bool:
+        epochs, max_steps = self.settings.epochs, self.settings.max_steps
+        epochs = 1 if epochs is max_steps is None else epochs
+        return step.index + 1 == max_steps or (step.ends_epoch and step.epoch + 1 == epochs)
+
+    def _dealt_steps(self) -> Steps[Any]:
+        if self.train_loader is None:
+            raise ValueError("There is nothing to train on. Assign self.train_loader first.")
+        if self._steps is None:
+            names = ("batches_per_step", "epochs", "max_steps", "seed")
+            chosen = {name: getattr(self.settings, name) for name in names}
+            self._steps = Steps(self.world, self.train_loader, **chosen)
+        return self._steps
+
+    def _prepare(self) -> "_History":
+        if self._history is None:
+            steps, history = self._dealt_steps(), _History()
+            state = self._with_engines(_registered(vars(self)))
+            state |= {"_steps": steps, "_history": history}
+            folder, keep = self.settings.folder, self.settings.keep
+            self._checkpoints = Checkpoints(self.world, folder / "checkpoints", state, keep=keep)
+            self._best = Checkpoints(self.world, folder / "best", state, keep=1)
+            self._history = history
+        return self._history
+
+    def _with_engines(self, registered: dict[str, Any]) -> dict[str, Any]:
+        """What to save: an engine stands for its model, optimizers and schedulers."""
+        state, models, schedulers = {}, {}, []
+        for name, each in registered.items():
+            if isinstance(each, nn.Module) and hasattr(each, "metric_state"):  # From torchmetrics.
+                state[name] = metrics.Resumable(each.to(self.world.device))
+            elif isinstance(each, nn.Module) and list(each.parameters()):
+                models[name] = each
+            elif isinstance(each, LRScheduler) and not isinstance(each, ReduceLROnPlateau):
+                schedulers.append(each)
+            elif isinstance(each, nn.Parameter):
+                raise TypeError(f"{name} is a bare parameter. Make it part of a model.")
+            elif not isinstance(each, Optimizer):
+                state[name] = each.to(self.world.device) if isinstance(each, nn.Module) else each
+        optimizers = _optimizers_by_model(registered, models, schedulers)
+        self.engines, self._trained = {}, []
+        for name, own in optimizers.items():
+            stepped = [each for each in schedulers if each.optimizer in own]
+            self.engines[name] = self.make_engine(models[name], own, stepped)
+            self._trained += [(self.engines[name], own)] if own else []
+        return state | self.engines
+
+
+@dataclass
+class _History:
+    latest: dict[str, Any] = field(default_factory=dict)
+    best: float | None = None
+    since_best: int = 0
+
+    def record(self, values: dict[str, Any], settings: Runner.Settings, world: Group) -> bool:
+        """Take in an evaluation, and tell whether it is the best so far. A NaN never is."""
+        self.latest = {k: v for k, v in values.items() if isinstance(v, int | float | Tensor)}
+        if settings.best is None:
+            return False
+        if settings.best not in values:
+            raise ValueError(f"best={settings.best!r}, but evaluation gives {list(values)}.")
+        value = world.broadcast(float(values[settings.best]))  # So that all decide alike.
+        sign = 1 if settings.best_is == "min" else -1
+        improved = not math.isnan(value) and (self.best is None or sign * value < sign * self.best)
+        self.best, self.since_best = (value, 0) if improved else (self.best, self.since_best + 1)
+        return improved
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+
+def _has_state(value: Any) -> bool:
+    if isinstance(value, type | DataLoader | Dataset):  # `Steps` saves the position in the data.
+        return False
+    return isinstance(value, nn.Parameter) or hasattr(value, "load_state_dict")
+
+
+def _registered(attributes: dict[str, Any]) -> dict[str, Any]:
+    """The attributes with state, but for those that another one holds."""
+    found = {}
+    for name, value in sorted(attributes.items()):
+        items = value.values() if isinstance(value, dict) else value
+        if isinstance(value, dict | list | tuple) and any(map(_has_state, items)):
+            raise TypeError(f"{name} hides objects with state. Give each an attribute of its own.")
+        if _has_state(value) and name not in ("_steps", "train_loader", "eval_loader"):
+            found.setdefault(id(value), (name, value))
+    for _, value in list(found.values()):
+        is_module = isinstance(value, nn.Module)
+        parts = [*value.modules(), *value.parameters()][1:] if is_module else []
+        for part in [*parts, *getattr(value, "_schedulers", ())]:
+            found.pop(id(part), None)
+    return dict(found.values())
+
+
+def _optimizers_by_model(
+    registered: dict[str, Any], models: dict[str, nn.Module], schedulers: list[LRScheduler]
+) -> dict[str, list[Optimizer]]:
+    found: dict[str, list[Optimizer]] = {name: [] for name in models}
+    optimizers = {name: each for name, each in registered.items() if isinstance(each, Optimizer)}
+    for name, optimizer in optimizers.items():
+        trained = {p for group in optimizer.param_groups for p in group["params"]}
+        owners = [each for each in models if trained <= set(models[each].parameters())]
+        if len(owners) != 1:
+            raise ValueError(
+                f"{name} must train exactly one of the models {list(models)}. Put modules and "
+                "parameters that are trained together in one module, such as an nn.ModuleDict."
+            )
+        found[owners[0]].append(optimizer)
+    if not optimizers or any(each.optimizer not in optimizers.values() for each in schedulers):
+        raise ValueError("An optimizer is missing. Assign each to an attribute, as self.optimizer.")
+    return found
+
+
+def _weighted(values: Mapping[str, Tensor | Loss], batch: Any) -> dict[str, tuple[Any, Any]]:
+    found = {}
+    for name, given in values.items():
+        value, weight = (given.value, given.weight) if isinstance(given, Loss) else (given, None)
+        if weight is None:
+            sizes = {1} if getattr(value, "ndim", 0) else set(_lengths(batch))
+            if len(sizes) != 1:
+                raise ValueError(
+                    f"{name!r} is a mean, but the batch's number of samples is unclear: its "
+                    f"parts have lengths {sorted(sizes)}. Return paceline.Loss(value, weight=...)."
+                )
+            weight = sizes.pop()
+        found[name] = value, weight
+    return found
+
+
+def _lengths(batch: Any, outermost: bool = True) -> list[int]:
+    """Every length in `batch` that could be its number of samples."""
+    if not isinstance(batch, Mapping | list | tuple) and not is_dataclass(batch):
+        return list(getattr(batch, "shape", ())[:1])
+    if isinstance(batch, list | tuple):
+        found = [length for part in batch for length in _lengths(part, outermost=False)]
+        is_collated = outermost and found and not all(isinstance(part, Mapping) for part in batch)
+        return found if is_collated else [*found, len(batch)]
+    parts = batch.values() if isinstance(batch, Mapping) else vars(batch).values()
+    return [length for part in parts for length in _lengths(part, outermost=False)]

@@ -1,0 +1,243 @@
+import ast
+import copy
+import dataclasses
+import gc
+import json
+import math
+import os
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader, TensorDataset
+
+import paceline
+from paceline import Runner, metrics
+from tests.harness import distributed, run
+
+DATA = torch.randn(23, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+
+
+def settings(folder, **changes):
+    return Runner.Settings(**{"folder": folder, "batches_per_step": 2, "log_every": 1} | changes)
+
+
+def log(folder):
+    return [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()]
+
+
+def saved(folder):
+    return sorted(int(path.name.removeprefix("step-")) for path in folder.glob("step-*"))
+
+
+class Regression(Runner):
+    """Five batches, so three steps to an epoch."""
+
+    def __init__(self, settings, noisy=False):
+        super().__init__(settings)
+        model = nn.Sequential(nn.Linear(3, 5), nn.Dropout(0.2 * noisy), nn.Linear(5, 1)).double()
+        adam = torch.optim.Adam(model.parameters(), 0.05)
+        self.decay = lr_scheduler.ExponentialLR(adam, 0.9)
+        self.adam, self.net, self.head, self.criterion = adam, model, model[2], nn.MSELoss()
+        self.train_loader = DataLoader(TensorDataset(DATA[:18, :3], DATA[:18, 3:]), 4, noisy)
+        self.eval_loader = DataLoader(TensorDataset(DATA[18:, :3], DATA[18:, 3:]), 3)
+
+    def loss(self, batch):
+        return self.criterion(self.net(batch[0]), batch[1])
+
+
+def fitted(world, cls, settings, *arguments):
+    runner = cls(settings, *arguments)
+    outcome = runner.fit(), runner.stop.reason, runner.engines["net"].weights()
+    del runner
+    gc.collect()  # Frees the folder for other processes.
+    return outcome
+
+
+@pytest.mark.parametrize(("processes", "kind"), [(1, "ddp"), (2, "fsdp"), (3, "ddp")])
+def test_training_and_evaluation_match_a_plain_loop(tmp_path, processes, kind):
+    given = {"folder": tmp_path, "batches_per_step": 2, "log_every": 1, "epochs": 2}
+    chosen = paceline.config.load(Runner.Settings, given | {"strategy": kind, "clip_norm": 0.5})
+    (values, reason, weights), *others = run(processes, fitted, Regression, chosen)
+
+    plain, expected = Regression(chosen), []
+    for index, rows in enumerate(DATA[:18].split(8) * 2):
+        (loss := plain.loss(rows.split(3, dim=1))).backward()
+        norm = nn.utils.clip_grad_norm_(plain.net.parameters(), 0.5)
+        line = {"step": index, "loss": loss.item(), "grad_norm": norm.item()}
+        plain.adam.step(), plain.decay.step(), plain.adam.zero_grad()
+        if index % 3 == 2:
+            line["eval/loss"] = plain.loss(DATA[18:].split(3, dim=1)).item()
+        expected.append(pytest.approx(line | {"lr": 0.05 * 0.9**index}, abs=1e-6))
+    assert log(tmp_path) == expected
+    torch.testing.assert_close(weights, dict(plain.net.state_dict()))
+    assert (values, reason) == ({"loss": log(tmp_path)[-1]["eval/loss"]}, None)
+    assert all(other[0] == values for other in others)
+    assert saved(tmp_path / "checkpoints") == [2, 5]
+    assert json.loads((tmp_path / "log.hyperparameters.json").read_text())["strategy.kind"] == kind
+
+
+class Counting(Regression):
+    def __init__(self, settings, fault=None):
+        super().__init__(settings, noisy=True)
+        self.seen, self.fault = metrics.Sum(), fault
+
+    def train_step(self, step):
+        if step.index == 4 and self.fault == "crash":
+            self._checkpoints.wait()
+            raise ZeroDivisionError
+        if step.index == 4 and self.fault == "signal" and self.world.rank == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+        self.seen.update(sum(len(x) for x, _ in step.batches))
+        return super().train_step(step) | metrics.compute(self.world, {"seen": self.seen})
+
+
+def test_an_interrupted_run_continues_as_the_unbroken_one(tmp_path):
+    def crash(world, settings):
+        with pytest.raises(ZeroDivisionError):
+            Counting(settings, "crash").fit()
+        gc.collect()
+
+    whole, broken = (settings(tmp_path / name, epochs=3, best="loss") for name in "ab")
+    expected, _ = run(2, fitted, Counting, whole)
+    run(2, crash, broken)
+    assert (saved(broken.folder / "checkpoints"), len(log(broken.folder))) == ([2], 4)
+    assert [each[1] for each in run(2, fitted, Counting, broken, "signal")] == ["SIGTERM"] * 2
+    assert saved(broken.folder / "checkpoints") == [2, 4]
+    for _ in range(2):  # The second time, there is nothing left to do.
+        found, _ = run(2, fitted, Counting, broken)
+        assert found[:2] == expected[:2]
+        torch.testing.assert_close(found[2], expected[2], atol=0, rtol=0)
+        assert log(broken.folder) == log(whole.folder)
+    assert log(whole.folder)[-1]["seen"] == 3 * 18
+    assert saved(broken.folder / "best") == saved(whole.folder / "best")
+
+
+@pytest.mark.parametrize(
+    ("changes", "logged", "evaluated", "kept"),
+    [
+        ({}, [2], [2], [2]),
+        ({"epochs": 0}, [], [], []),
+        ({"epochs": 3, "evaluate_every": 2, "log_every": 4}, [3, 5, 7, 8], [5, 8], [2, 5, 8]),
+        ({"max_steps": 5, "unit": "steps", "evaluate_every": 2, "save_every": 3},
+         [1, 3, 4], [1, 3, 4], [2, 4]),
+    ],
+)  # fmt: skip
+def test_schedules(tmp_path, changes, logged, evaluated, kept):
+    Regression(settings(tmp_path, **{"log_every": 10, "keep": None} | changes)).fit()
+    assert [line["step"] for line in log(tmp_path)] == logged
+    assert [line["step"] for line in log(tmp_path) if "eval/loss" in line] == evaluated
+    assert saved(tmp_path / "checkpoints") == kept
+
+
+@pytest.mark.parametrize(("best_is", "sign"), [("max", 1), ("min", -1)])
+def test_the_best_checkpoint_and_early_stopping(tmp_path, best_is, sign):
+    scores, weights = [math.nan, 1, 3, 3, math.nan, 2, 0, 9], []
+
+    class Scripted(Regression):
+        def evaluate(self):
+            weights.append(copy.deepcopy(self.net.state_dict()))
+            return {"score": sign * scores[len(weights) - 1]}
+
+    chosen = settings(tmp_path, epochs=9, unit="steps", best="score", best_is=best_is, patience=3)
+    for _ in range(2):  # Started again, it stays stopped.
+        runner = Scripted(chosen)
+        assert runner.fit() == {"score": sign * 2}
+        assert (runner.stop.reason, len(weights)) == ("patience", 6)
+    assert runner.load_best() == 2
+    torch.testing.assert_close(runner.net.state_dict(), weights[2], atol=0, rtol=0)
+    Scripted(dataclasses.replace(chosen, patience=5, max_steps=8)).fit()
+    assert saved(tmp_path / "best") == [7]
+
+
+@distributed(3)  # The third process has no batch to evaluate.
+def test_measure_weights_means_samples_and_losses(world, tmp_path):
+    class Measured(Regression):
+        def __init__(self, settings):
+            super().__init__(settings)
+            self.teacher = nn.Sequential(nn.Dropout(0.5), nn.PReLU(init=1.0)).double()
+
+        def measure(self, batch):
+            y = self.teacher(batch[1])
+            positive = paceline.Loss(y[y > 0].mean(), weight=(y > 0).sum())
+            return {"mean": y.mean(), "each": y > 0, "positive": positive}
+
+    runner, y = Measured(settings(tmp_path, batches_per_step=3)), DATA[18:, 3]
+    expected = {"mean": y.mean(), "each": (y > 0).double().mean(), "positive": y[y > 0].mean()}
+    assert runner.fit() == pytest.approx({name: value.item() for name, value in expected.items()})
+    assert runner.teacher.training and runner.net.training
+
+
+def test_several_models_and_nested_schedulers(tmp_path):
+    class Two(Regression):
+        def __init__(self, settings):
+            super().__init__(settings)
+            self.other = copy.deepcopy(self.net)
+            self.sgd = self.same_sgd = torch.optim.SGD(self.other.parameters(), 0.1)
+            self.half = lr_scheduler.ExponentialLR(self.sgd, 0.5)
+            self.chain = lr_scheduler.ChainedScheduler([self.half])
+            self.plateau = lr_scheduler.ReduceLROnPlateau(self.adam)
+
+        def train_step(self, step):
+            self.engines["other"].backward(lambda batch: self.other(batch[0]).mean(), step)
+            self.engines["other"].step()
+            self.plateau.step(step.index)
+
+    Two(settings(tmp_path)).fit()
+    resumed = Two(settings(tmp_path))
+    resumed.fit()
+    assert resumed.engines.keys() == {"net", "other"}
+    assert resumed.sgd.param_groups[0]["lr"] == 0.1 / 8
+    assert resumed.plateau.num_bad_epochs == 2
+    assert (resumed.other[2].bias - resumed.head.bias).item() == pytest.approx(-0.175)
+    with pytest.raises(NotImplementedError, match="Several models have optimizers"):
+        Runner.train_step(resumed, None)
+
+
+def test_a_stream_of_unknown_length(tmp_path):
+    runner = Regression(settings(tmp_path))
+    runner.train_loader, runner.eval_loader = (batch for batch in list(runner.train_loader)), None
+    assert runner.fit() == {}
+    assert saved(tmp_path / "checkpoints") == [2]
+
+
+@pytest.mark.parametrize(
+    ("attributes", "changes", "message"),
+    [
+        ({"train_loader": None}, {}, "Assign self.train_loader"),
+        ({"adam": None}, {}, "An optimizer is missing"),
+        ({"net": None}, {}, r"adam must train exactly one of the models \['head'\]"),
+        ({"more": [nn.Linear(1, 1)]}, {}, "more hides objects with state"),
+        ({"scale": nn.Parameter(torch.ones(()))}, {}, "scale is a bare parameter"),
+        ({"eval_loader": None}, {"best": "loss"}, "needs evaluation"),
+        ({}, {"best": "los"}, r"best='los', but evaluation gives \['loss'\]"),
+        ({"eval_loader": [(DATA[:2, :3], DATA[:2, 3:], DATA)]}, {}, r"lengths \[2, 23\]"),
+        ({}, {"save_every": 0}, "save_every=0"),
+        ({}, {"unit": "epoch"}, "unit='epoch'"),
+        ({}, {"patience": 2}, "Set best"),
+    ],
+)
+def test_mistakes_are_explained(tmp_path, attributes, changes, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        runner = Regression(settings(tmp_path, **changes))
+        for name, value in attributes.items():
+            setattr(runner, name, value)
+        runner.fit()
+
+
+def test_state_assigned_too_late_is_refused(tmp_path):
+    runner = Regression(settings(tmp_path))
+    runner.fit()
+    with pytest.raises(RuntimeError, match="ema has state, but comes too late"):
+        runner.ema = nn.Linear(1, 1)
+
+
+def test_it_imports_public_names_only():
+    tree = ast.parse(Path(paceline.runner.__file__).read_text())
+    imports = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
+    ours = [node for node in imports if node.module.startswith("paceline")]
+    assert {node.module for node in ours} == {"paceline"}
+    assert {alias.name for node in ours for alias in node.names} <= set(dir(paceline))
