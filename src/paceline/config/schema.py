@@ -52,8 +52,12 @@ def check_class(cls: Any) -> None:
         raise TypeError(f"cls={cls!r}: expected a dataclass (the class itself, not an instance).")
 
 
-@functools.lru_cache(maxsize=256)
 def settings_of(cls: Any) -> dict[str, Setting]:
+    return _cached_settings(cls)
+
+
+@functools.lru_cache(maxsize=256)
+def _cached_settings(cls: Any) -> dict[str, Setting]:
     try:
         hints = typing.get_type_hints(cls, include_extras=True)
     except NameError as error:

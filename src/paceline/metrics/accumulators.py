@@ -199,4 +199,4 @@ def _settled(total: Tensor) -> Total:
 
 
 def _number(total: Total) -> float:
-    return total.item() if isinstance(total, Tensor) else total  # type: ignore[no-any-return]
+    return total.item() if isinstance(total, Tensor) else total

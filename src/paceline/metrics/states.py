@@ -17,7 +17,7 @@ Part: TypeAlias = dict[str, Any]  # What one process holds of one metric, as pla
 Snapshot: TypeAlias = dict[str, Part | None]  # By the metric's path; None where it saw nothing.
 
 # What a few metrics learn in `update`, outside their states.
-_LEARNED = ("orig_dtype", "num_classes", "_is_initialized", "_num_vals_seen")
+_LEARNED = ("orig_dtype", "num_classes", "rmse_map", "_is_initialized", "_num_vals_seen")
 _TAKEN_OVER = "_taken_over_"
 
 
@@ -80,6 +80,7 @@ def _rows(parts: list[Part], name: str) -> list[Tensor]:
 
 def _part(metric: Any) -> Part | None:
     states = {name: getattr(metric, name) for name in metric._defaults}
+    states |= {name: list(each) for name, each in states.items() if isinstance(each, list)}
     # The count does not tell alone: wrappers keep none, and FID keeps real features over a reset.
     untouched = (_is_default(states[name], default) for name, default in metric._defaults.items())
     if not metric._update_count and all(untouched):
@@ -133,7 +134,7 @@ def _fill(metric: Any, parts: list[Part]) -> None:
         if name == "orig_dtype":
             metric.orig_dtype = getattr(torch, value)
         elif name != "num_classes" or metric.num_classes is None:
-            setattr(metric, name, value)
+            setattr(metric, name, _placed(value, metric))
     for name in _names(metric):
         states = [_placed(part["states"][name], metric) for part in parts]
         setattr(metric, name, _merged(states, updates, metric._reductions[name]))

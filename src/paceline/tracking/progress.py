@@ -5,7 +5,8 @@ import time
 from collections.abc import Mapping
 from typing import Any, Self, TextIO
 
-from paceline.extras import require
+from tqdm import tqdm
+
 from paceline.tracking.values import Image, Value
 
 _LONGEST_TEXT = 40
@@ -26,7 +27,6 @@ class Progress:
         self._total, self._interval, self._given_stream = total, interval, stream
 
     def __enter__(self) -> Self:
-        self._tqdm = require("tqdm", extra="progress").tqdm
         self._stream = self._given_stream or sys.stderr
         self._latest: dict[str, str] = {}
         self._bar: Any = None
@@ -59,7 +59,7 @@ class Progress:
     def _draw(self) -> None:
         latest = " ".join(self._latest.values())
         if self._bar is None:
-            self._bar = self._tqdm(
+            self._bar = tqdm(
                 total=self._total,
                 initial=self._done,
                 file=self._stream,
@@ -80,7 +80,7 @@ class Progress:
             parts.append(f"{rate:.1f} steps/s" if rate >= 1 else f"{1 / rate:.1f} s/step")
             if self._total:
                 left = max(self._total - self._done, 0) / rate
-                parts.append(f"{self._tqdm.format_interval(left)} left")
+                parts.append(f"{tqdm.format_interval(left)} left")
         print("  ".join([*parts, *self._latest.values()]), file=self._stream, flush=True)
         self._due, self._unprinted = now + self._interval, False
 
