@@ -21,6 +21,7 @@ from paceline.engine.precision import Precision, autocast
 from paceline.engine.roster import roster_of
 from paceline.engine.weights import whole_weights
 from paceline.group import Group
+from paceline.group.grid import Grid
 from paceline.group.group import link_of
 
 T = TypeVar("T")
@@ -28,17 +29,31 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
+    """`group` is what batches are dealt and summed over: under a `grid`, its `data`."""
+
     group: Group
     model: nn.Module
     optimizers: list[Optimizer]
     precision: Precision | None = None
     compile: bool = False
+    grid: Grid | None = None
+
+    @property
+    def everyone(self) -> Group:
+        """All the processes that hold any part of the model."""
+        return self.group if self.grid is None else self.grid.world
+
+    @property
+    def tensor_size(self) -> int:
+        return 1 if self.grid is None else self.grid.tensor.size
 
 
 class Backend(ABC):
     """Building one puts the model on the device, with the main process's weights.
 
     Attributes:
+        link: to those that get other batches.
+        everyone: to all that hold a part of the model. It is `link`, except under a grid.
         parameters: all of the model's, frozen or not, once the back end has arranged them.
         sync_each_batch: whether every round's `backward` is to reduce.
     """
@@ -49,6 +64,7 @@ class Backend(ABC):
     def __init__(self, setup: Setup) -> None:
         self.group = setup.group
         self.link = link_of(setup.group)
+        self.everyone = link_of(setup.everyone)
         self.device = setup.group.device
         self.model = setup.model
         self.optimizers = setup.optimizers
@@ -134,7 +150,7 @@ class Backend(ABC):
             parameter.grad = None
 
     def weights(self) -> dict[str, Any]:
-        return whole_weights(self.model, self.link)
+        return whole_weights(self.model, self.everyone)
 
     def model_state(self) -> dict[str, Any]:
         """The live tensors, under the plain model's keys, for a checkpoint to read or fill."""

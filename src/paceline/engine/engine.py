@@ -23,6 +23,7 @@ from paceline.engine.state import State
 from paceline.engine.strategies import DDP, Strategy
 from paceline.engine.updating import Updating, check_clip_norm, check_schedulers
 from paceline.group import Group
+from paceline.group.grid import Grid
 
 B = TypeVar("B")
 T = TypeVar("T")
@@ -34,6 +35,7 @@ class Engine:
     Every process of the group builds it, and makes each of its calls.
 
     Args:
+        world: a Group, or for tensor parallelism a Grid.
         optimizer: one, several, or None for a model that is only run.
         scheduler: one or several, stepped once with each update.
         strategy: how the model is spread over the processes.
@@ -44,7 +46,7 @@ class Engine:
 
     def __init__(
         self,
-        world: Group,
+        world: Group | Grid,
         model: nn.Module,
         optimizer: Optimizer | Sequence[Optimizer] | None = None,
         scheduler: LRScheduler | Sequence[LRScheduler] | None = None,
@@ -59,11 +61,18 @@ class Engine:
         check_clip_norm(clip_norm)
         if clip_norm is not None and not optimizers:
             raise ValueError(f"clip_norm={clip_norm}, but there is no optimizer. Leave it out.")
+        group, grid = (world.data, world) if isinstance(world, Grid) else (world, None)
         setup = Setup(
-            group=world, model=model, optimizers=optimizers, precision=precision, compile=compile
+            group=group,
+            grid=grid,
+            model=model,
+            optimizers=optimizers,
+            precision=precision,
+            compile=compile,
         )
         self._backend = backend = start_backend(strategy, setup, clip_norm=clip_norm)
-        self._draws = draws = Draws(backend.link.broadcast("Engine", torch.initial_seed()), model)
+        seed = backend.everyone.broadcast("Engine", torch.initial_seed())
+        self._draws = draws = Draws(seed, model)
         scale = LossScale(backend.device) if precision == "fp16" else None
         self._accumulation = Accumulation(backend, draws, scale)
         self._updating = Updating(backend, schedulers, clip_norm, scale)

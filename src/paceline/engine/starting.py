@@ -14,7 +14,7 @@ from paceline.group.group import link_of
 
 def start_backend(strategy: Strategy, setup: Setup, **also_agreed: Any) -> Backend:
     """Every member calls it. `also_agreed` are further settings that must be alike on all."""
-    link, model = link_of(setup.group), setup.model
+    link, model = link_of(setup.everyone), setup.model
     if not isinstance(strategy, Strategy):
         kinds = ", ".join(f"paceline.{kind.__name__}(...)" for kind in get_args(Strategy))
         raise TypeError(f"strategy={strategy!r}: pass one of {kinds}.")

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 import numpy as np
 import torch
@@ -12,6 +12,9 @@ import torch.distributed as dist
 from paceline.group import reduction
 from paceline.group.link import Link
 from paceline.group.packing import pack, unpack
+
+if TYPE_CHECKING:
+    from paceline.group.grid import Grid
 
 T = TypeVar("T")
 Sliceable = TypeVar("Sliceable", bound=Sequence[Any] | torch.Tensor | np.ndarray[Any, Any])
@@ -147,6 +150,12 @@ class Group:
         gathered: list[Any] = [item for turn in rounds for item in turn if item is not _NO_ITEM]
         return gathered
 
+    def grid(self, *, tensor: int = 1) -> "Grid":
+        """Lay the processes out so that each `tensor` neighbours run one model together."""
+        from paceline.group.grid import build_grid  # It is made of Groups.
+
+        return build_grid(self, tensor)
+
     def __repr__(self) -> str:
         return f"Group(rank={self.rank}, size={self.size}, device='{self.device}')"
 
@@ -159,6 +168,11 @@ class Group:
 
 def link_of(group: Group) -> Link:
     """For Paceline's other parts: what lies under a group."""
+    if isinstance(getattr(group, "data", None), Group):
+        raise TypeError(
+            "The first argument must be a Group; only Engine takes a Grid. Pass grid.data to deal, "
+            "gather or compute metrics, and grid.world to save or to log."
+        )
     if not isinstance(group, Group):
         raise TypeError(
             f"The first argument must be a Group, not a {type(group).__name__}. "
