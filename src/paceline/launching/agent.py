@@ -95,7 +95,7 @@ class _Agent(SimpleElasticAgent):
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
         job, machines, workers = self._job, self._machines, worker_group.workers
         self._remaining_restarts = job.restarts - machines.attempt
-        self.failure = None
+        self.failure, self.results = None, {}
         interface = interface_towards(worker_group.master_addr)
         network = interface_variables(interface, one_machine=machines.count == 1)
         order = {

@@ -92,7 +92,9 @@ class SharedBulletin(Bulletin):
     def _exchange_failures(self) -> None:
         for kind in ("cause", "symptom"):
             if (own := self._first.get(kind)) is not None:
-                self._store.compare_set(kind, "", json.dumps(dataclasses.asdict(own)))
+                text = json.dumps(dataclasses.asdict(own) | {"exception": None})
+                if self._store.compare_set(kind, "", text).decode() == text:
+                    continue
             if self._store.check([kind]):
                 self._first[kind] = Failure(**json.loads(self._store.get(kind)))
 

@@ -37,7 +37,12 @@ def launch(fn: Callable[..., T], *args: Any, processes: int | None = None) -> li
             f"The function, an argument or a global that it names cannot be sent: {error} "
             "(make such objects inside the function)."
         ) from error
-    outcome = supervise(Job(function=call, processes=processes))
+    return results_of(Job(function=call, processes=processes))
+
+
+def results_of(job: Job) -> list[Any]:
+    """Run a job's function, and return this machine's results or raise the first cause."""
+    outcome = supervise(job)
     if outcome.failure is not None:
         raise _exception_for(outcome.failure)
     return [pickle.loads(result) for _, result in sorted(outcome.results.items())]

@@ -14,7 +14,8 @@ class Job:
         processes: on this machine; None is one per GPU.
         machines: None is as many as SLURM or MPI started launchers, and otherwise one.
         address: of machine 0.
-        grace: how many seconds the processes have to finish after SIGTERM.
+        grace: how many seconds the processes have to finish after SIGTERM, and a
+            checkpoint's write after an exception.
         preload: whether torch may be imported once, before the processes are forked.
         setup: called in each process before the script, with the launcher's variables set.
     """

@@ -9,6 +9,7 @@ import re
 import runpy
 import signal
 import sys
+import threading
 import traceback
 from multiprocessing.connection import Connection
 from types import TracebackType
@@ -52,10 +53,18 @@ def run(job: Job, rank: int, variables: dict[str, str], reports: Connection) -> 
         is_plain_exit = isinstance(error, SystemExit) and isinstance(error.code, int | None)
         if is_plain_exit or reports.closed:  # Closed in a process that the script forked.
             raise
-        # The launcher prints it, once the others are quiet. It need not wait for this one's exit.
         failure = _describe(error, process_name(variables), with_exception=job.function is not None)
+        _finish_checkpoints(job.grace)
+        # The launcher prints it, once the others are quiet. It need not wait for this one's exit.
         reports.send(Report(rank, failure))
         raise SystemExit(failure.status) from None
+
+
+def _finish_checkpoints(seconds: float) -> None:
+    """A save that has returned must not be lost, and its write needs the other processes alive."""
+    for thread in threading.enumerate():
+        if thread.name == "paceline-checkpoint":
+            thread.join(seconds)
 
 
 def _is_bundle(script: str) -> bool:
@@ -82,13 +91,14 @@ def _describe(error: BaseException, who: str, *, with_exception: bool) -> Failur
         return Failure(headline=f"{who} exited:", details=str(error.code))
     error.__traceback__ = _without_own_frames(error.__traceback__)
     sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
-    exception = None
+    details, exception = _excepthook_text(error), None
     if with_exception:
+        details = "".join(traceback.format_exception(error))  # The hook cannot read a cell's lines.
         with contextlib.suppress(Exception):  # Whatever stops it travelling, its text still can.
             exception = pickling.dumps(error)
     return Failure(
         headline=f"{who} failed:",
-        details=_excepthook_text(error),
+        details=details,
         status=128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1,
         is_symptom=_is_symptom(error),
         exception=exception,
