@@ -9,10 +9,11 @@ from torch import Tensor, nn
 
 from paceline.engine.outcomes import Number
 
-Precision = Literal["bf16", "fp16", "fp8"]
+Precision = Literal["bf16", "fp16", "fp8", "fp8-emulated"]
+FLOAT8 = ("fp8", "fp8-emulated")
 
 # fp8 applies to the linear layers' products alone; all else is computed in bf16.
-COMPUTE_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
+COMPUTE_DTYPES = dict.fromkeys(("bf16", *FLOAT8), torch.bfloat16) | {"fp16": torch.float16}
 
 
 def check_precision(precision: Any, device: torch.device) -> None:
@@ -20,11 +21,26 @@ def check_precision(precision: Any, device: torch.device) -> None:
         return
     if not isinstance(precision, str) or precision not in COMPUTE_DTYPES:
         raise ValueError(
-            f"precision={precision!r}: use 'bf16', 'fp16' or 'fp8', or None to compute in the "
-            "model's own dtype."
+            f"precision={precision!r}: use 'bf16', 'fp16', 'fp8' or 'fp8-emulated', or None to "
+            "compute in the model's own dtype."
         )
     if precision != "fp16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
         raise ValueError(f"precision={precision!r}, but this GPU has no bfloat16. Use 'fp16'.")
+    if precision == "fp8" and not _multiplies_float8(device):
+        raise ValueError(
+            f"precision='fp8', but {device} cannot multiply in float8. That takes an NVIDIA GPU of "
+            "compute capability 8.9 or more, or AMD's MI300 or later. Use 'bf16', or "
+            "'fp8-emulated' to try fp8's rounding without its speed."
+        )
+
+
+def _multiplies_float8(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    if torch.version.hip:
+        architecture = torch.cuda.get_device_properties(device).gcnArchName
+        return bool(architecture.startswith(("gfx94", "gfx95", "gfx12")))
+    return torch.cuda.get_device_capability(device) >= (8, 9)
 
 
 def check_master_weights(precision: Precision | None, model: nn.Module) -> None:

@@ -31,6 +31,7 @@ def start_backend(strategy: Strategy, setup: Setup, **also_agreed: Any) -> Backe
     settings = {
         "strategy": type(strategy).__name__,
         "precision": setup.precision,
+        "compile": setup.compile,
         "optimizer": [type(optimizer).__name__ for optimizer in setup.optimizers],
     }
     refuse_differences(link, model, settings | also_agreed)

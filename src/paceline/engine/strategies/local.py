@@ -4,6 +4,7 @@ import contextlib
 from contextlib import AbstractContextManager
 
 from paceline.engine import gradients
+from paceline.engine.accelerating import accelerate
 from paceline.engine.backend import Backend, Setup
 from paceline.engine.optimizers import choose_fastest
 from paceline.engine.outcomes import Number
@@ -13,6 +14,7 @@ from paceline.engine.placing import place
 class Local(Backend):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
+        accelerate(setup)
         place(setup.model, setup.optimizers, self.device)
         self.parameters = list(setup.model.parameters())
         for optimizer in setup.optimizers:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from paceline.engine import gradients
+from paceline.engine.accelerating import accelerate
 from paceline.engine.backend import Backend, Setup
 from paceline.engine.optimizers import choose_fastest, sparse_parameters
 from paceline.engine.outcomes import Number
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 class Replicated(Backend):
     def __init__(self, setup: Setup, strategy: "DDP") -> None:
         super().__init__(setup)
+        accelerate(setup)
         self.sync_each_batch = strategy.sync_each_batch
         self._bucket_bytes = strategy.bucket_mb * 2**20
         place(setup.model, setup.optimizers, self.device)

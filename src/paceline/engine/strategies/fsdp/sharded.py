@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 from paceline.engine import gradients
+from paceline.engine.accelerating import accelerate
 from paceline.engine.backend import Backend, Setup
 from paceline.engine.blocks import repeated_blocks
 from paceline.engine.optimizers import choose_fastest, sparse_parameters
@@ -29,6 +30,7 @@ T = TypeVar("T")
 class FullySharded(Backend):
     def __init__(self, setup: Setup, strategy: "FSDP") -> None:
         super().__init__(setup)
+        accelerate(setup)
         model = setup.model
         if sparse_parameters(model):
             raise ValueError("FSDP cannot shard sparse gradients. Pass sparse=False, or use DDP.")

@@ -1,0 +1,19 @@
+"""`precision="fp8"` and `compile=True`, which change how a model computes and not what it holds."""
+
+from paceline.engine.backend import Setup
+from paceline.engine.compiling import check_compilable, compile_blocks
+from paceline.engine.float8 import convert_to_float8
+from paceline.engine.precision import FLOAT8
+
+
+def accelerate(setup: Setup) -> None:
+    """Each back end calls it once, before it shards. It does not communicate.
+
+    The model keeps its modules, parameters, hooks and keys, and may be on any device.
+    """
+    if setup.compile:
+        check_compilable(setup.model)
+    if setup.precision in FLOAT8:
+        convert_to_float8(setup.model, emulate=setup.precision == "fp8-emulated")
+    if setup.compile:
+        compile_blocks(setup.model)
