@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, is_dataclass
+from numbers import Real
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -94,10 +95,9 @@ class Runner:
                 "Several models have optimizers. Define train_step(self, step), and in it call "
                 "backward and step on each of self.engines."
             )
-        rate = optimizers[0].param_groups[0]["lr"]
+        rate = optimizers[0].param_groups[0]["lr"] + 0  # A copy, where it is a tensor.
         result = engine.backward(self.loss, step)
-        values = {"loss": result.loss, "grad_norm": engine.step().grad_norm, "lr": rate}
-        return {name: value for name, value in values.items() if value is not None}
+        return {"loss": result.loss, "grad_norm": engine.step().grad_norm, "lr": rate}
 
     def measure(self, batch: Any) -> Mapping[str, Tensor | Loss]:
         """Values for `evaluate` to average: each as `loss` returns it, or one for each sample."""
@@ -231,7 +231,8 @@ class Runner:
 
     def _with_engines(self, registered: dict[str, Any]) -> dict[str, Any]:
         """What to save: an engine stands for its model, optimizers and schedulers."""
-        state, models, schedulers = {}, {}, []
+        state: dict[str, Any] = {}
+        models, schedulers = {}, []
         for name, each in registered.items():
             if isinstance(each, nn.Module) and hasattr(each, "metric_state"):  # From torchmetrics.
                 state[name] = metrics.Resumable(each.to(self.world.device))
@@ -260,7 +261,7 @@ class _History:
 
     def record(self, values: dict[str, Any], settings: Runner.Settings, world: Group) -> bool:
         """Take in an evaluation, and tell whether it is the best so far. A NaN never is."""
-        self.latest = {k: v for k, v in values.items() if isinstance(v, int | float | Tensor)}
+        self.latest = {k: v for k, v in values.items() if isinstance(v, Real | Tensor)}
         if settings.best is None:
             return False
         if settings.best not in values:
@@ -286,7 +287,7 @@ def _has_state(value: Any) -> bool:
 
 def _registered(attributes: dict[str, Any]) -> dict[str, Any]:
     """The attributes with state, but for those that another one holds."""
-    found = {}
+    found: dict[int, tuple[str, Any]] = {}
     for name, value in sorted(attributes.items()):
         items = value.values() if isinstance(value, dict) else value
         if isinstance(value, dict | list | tuple) and any(map(_has_state, items)):

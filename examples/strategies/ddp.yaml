@@ -1,0 +1,2 @@
+strategy:
+  kind: ddp

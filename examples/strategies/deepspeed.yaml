@@ -1,0 +1,5 @@
+strategy:
+  kind: deepspeed
+  config:
+    zero_optimization:
+      stage: 2

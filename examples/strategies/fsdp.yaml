@@ -1,0 +1,3 @@
+strategy:
+  kind: fsdp
+  sync_each_batch: true
