@@ -8,7 +8,16 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from paceline import Checkpoints
-from tests.checkpoint.states import Holder, Tied, assert_same, load, save, training_state, whole
+from tests.checkpoint.states import (
+    Holder,
+    Tied,
+    assert_same,
+    load,
+    save,
+    train,
+    training_state,
+    whole,
+)
 from tests.harness import distributed
 
 
@@ -149,6 +158,19 @@ def test_torch_s_optimizers_resume(alone, tmp_path, kind):
     update(**old)
     update(**new)
     assert_same(whole(new), whole(old))
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+@distributed(2)
+def test_going_back_fills_an_optimizer_s_moments_where_they_are(world, tmp_path, sharded):
+    state = training_state(world, 1, sharded=sharded, updates=1)
+    save(world, tmp_path, **state)
+    saved, weight = whole(state), state["model"].gate.weight
+    train(world, state, 1)
+    moment = state["optimizer"].state[weight]["exp_avg"]
+    load(world, tmp_path, **state)
+    assert_same(whole(state), saved)
+    assert state["optimizer"].state[weight]["exp_avg"] is moment
 
 
 def test_an_object_s_own_tensors_are_replaced_and_not_overwritten(alone, tmp_path):

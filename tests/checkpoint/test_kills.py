@@ -73,6 +73,6 @@ def test_a_kill_at_every_stage(tmp_path, step, victim):
 
 def test_the_first_is_loaded_with_a_message(tmp_path):
     _, survivor = attempt(2, second_save, tmp_path, 2, 0, 2, fresh=True)
-    assert "Step 2 was not saved" in str(survivor)
+    assert "A process was lost, so step 2 may not have been saved" in str(survivor)
     notice = "A save of step 2 was begun but not finished. Loading step 1."
     assert run(2, recover, tmp_path) == [(1, [notice]), (1, [])]

@@ -22,7 +22,8 @@ from tests.harness import run
 
 def round_trip(world, folder, value):
     save(world, folder, it=Holder(value))
-    assert load(world, folder, it=(holder := Holder())) == (0, [])
+    holder = Holder()
+    assert load(world, folder, it=holder) == (0, [])
     return holder.state
 
 

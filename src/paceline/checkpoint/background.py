@@ -17,12 +17,17 @@ class Write:
         self.folder = folder
         self.error: BaseException | None = None
         self._open_writes = open_writes
-        open_writes.append(self)
+        # The launcher lets a thread of this name finish before it ends a failed job.
         self._thread = threading.Thread(
             target=self._run, args=(work,), name="paceline-checkpoint", daemon=False
         )
         self._done = threading.Event()
-        self._thread.start()
+        open_writes.append(self)
+        try:
+            self._thread.start()
+        except RuntimeError:  # No more threads are allowed.
+            open_writes.remove(self)
+            raise
 
     def join(self) -> None:
         # An interrupted `Thread.join` can mark a running thread as ended; an Event cannot.

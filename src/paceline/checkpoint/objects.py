@@ -127,30 +127,43 @@ def _for_optimizer(optimizer: Optimizer, saved: Any, place: Place) -> Any:
             f"{spell(place)} has groups of {then} parameters in the checkpoint, "
             f"and of {now} in this run."
         )
-    plan = _for_anything(current, saved, place)
-    is_torchs = type(optimizer).__module__.startswith("torch.") and type(optimizer) is not LBFGS
     for group, live in zip(saved["param_groups"], optimizer.param_groups, strict=True):
         _refuse_other_kind(optimizer, optimizer.defaults, group, (*place, "param_groups"))
         for index, parameter in zip(group["params"], live["params"], strict=True):
-            state = plan["state"].get(index, {})
-            for key, value in state.items() if isinstance(state, dict) else ():
-                if not isinstance(value, Tensor) or (key == "step" and not value.ndim):
-                    continue
-                if is_torchs and not _broadcasts(value.shape, parameter.shape):
-                    raise ValueError(
-                        f"{spell((*place, 'state', index, key))} has shape {tuple(value.shape)} in "
-                        f"the checkpoint, but its parameter has {tuple(parameter.shape)}."
-                    )
-                if value.is_meta and is_dtensor(parameter) and value.shape == parameter.shape:
-                    state[key] = torch.empty_like(parameter, dtype=value.dtype)
+            state = saved["state"].get(index)
+            if isinstance(state, dict):
+                at = (*place, "state", index)
+                saved["state"][index] = _for_parameter(optimizer, parameter, state, at)
+    rest = {key: item for key, item in saved.items() if key != "state"}
+    return dict(saved) | _for_anything(current, rest, place)
+
+
+def _for_parameter(
+    optimizer: Optimizer, parameter: Tensor, saved: dict[Any, Any], place: Place
+) -> dict[Any, Any]:
+    """A fresh optimizer has no state to compare with, but its parameters have shapes and shards."""
+    is_torchs = type(optimizer).__module__.startswith("torch.") and type(optimizer) is not LBFGS
+    plan = dict(saved)
+    for key, value in saved.items():
+        if not isinstance(value, Tensor) or not value.ndim:
+            continue
+        if is_torchs and not _broadcasts(value.shape, parameter.shape):
+            raise ValueError(
+                f"{spell((*place, key))} has shape {tuple(value.shape)} in the checkpoint, "
+                f"but its parameter has {tuple(parameter.shape)}."
+            )
+        live = optimizer.state.get(parameter, {}).get(key)
+        if isinstance(live, Tensor) and (live.shape, live.dtype) == (value.shape, value.dtype):
+            plan[key] = live
+        elif is_dtensor(parameter) and value.shape == parameter.shape:
+            plan[key] = torch.empty_like(parameter, dtype=value.dtype)
     return plan
 
 
 def _broadcasts(shape: torch.Size, whole: torch.Size) -> bool:
     """Adafactor's moments have a size of 1 along one of their parameter's dimensions."""
-    if len(shape) != len(whole):
-        return not shape
-    return all(size in (1, other) for size, other in zip(shape, whole, strict=True))
+    pairs = zip(shape, whole, strict=False)
+    return len(shape) == len(whole) and all(size in (1, other) for size, other in pairs)
 
 
 def _for_anything(current: Any, saved: Any, place: Place) -> Any:

@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -23,12 +24,13 @@ class Outline(NamedTuple):
     held: tuple[Region, ...] | None  # None for a plain tensor, which every process has whole.
 
 
-class Chunk(NamedTuple):
+@dataclass(frozen=True)
+class Chunk:
     key: str
     region: Region
     box: int  # Which of the writer's boxes it lies in.
 
-    @property
+    @cached_property
     def name(self) -> str:
         return f"{self.key}{self.region}"
 
@@ -119,6 +121,6 @@ def _table(outlines: Mapping[str, Outline], given: list[tuple[int, Chunk]]) -> d
         key: {"dtype": dtype_name(outline.dtype), "shape": outline.shape, "chunks": []}
         for key, outline in outlines.items()
     }
-    for writer, (key, region, _) in given:
-        table[key]["chunks"].append([writer, *region])
+    for writer, chunk in given:
+        table[chunk.key]["chunks"].append([writer, *chunk.region])
     return table

@@ -35,11 +35,16 @@ def write_checkpoint(
         on_main(link, "publish", lambda: finish(shares))
     except Exception as error:
         publishing.remove(staging)  # Only the main process's exists.
-        words = f"Step {step} was not saved to {target.parent}; earlier checkpoints are whole"
-        if isinstance(error, OSError) and error.errno:
-            raise OSError(error.errno, f"{words}. {error.strerror}", error.filename) from error
-        reason = "A process has ended or cannot be reached." if is_transport_error(error) else error
-        raise RuntimeError(f"{words}. {reason}") from error
+        raise _explained(error, step, target.parent) from error
+
+
+def _explained(error: Exception, step: int, folder: Path) -> Exception:
+    where = f"saved to {folder}; earlier checkpoints are whole."
+    if is_transport_error(error):
+        return RuntimeError(f"A process was lost, so step {step} may not have been {where}")
+    if isinstance(error, OSError) and error.errno:
+        return OSError(error.errno, f"Step {step} was not {where} {error.strerror}", error.filename)
+    return RuntimeError(f"Step {step} was not {where} {error}")
 
 
 def _write_share(snapshot: Snapshot, staging: Path, rank: int) -> dict[str, Written]:

@@ -16,4 +16,3 @@ class PerProcess:
     value: Any
     saved: tuple[Any, ...] | None = None
     share: tuple[Any, ...] | None = None
-    share: tuple[Any, ...] | None = None

@@ -66,9 +66,12 @@ class Pieces:
         """What this process holds of a DTensor, or the whole of a plain tensor."""
         if isinstance(tensor, Pieces):
             return tensor
-        if not is_dtensor(tensor):
-            return cls(tensor.shape, tensor.dtype, [((0,) * tensor.ndim, tensor)])
-        return cls(tensor.shape, tensor.dtype, _local_boxes(tensor))
+        pieces = cls(tensor.shape, tensor.dtype)  # These boxes need no checking.
+        if is_dtensor(tensor):
+            pieces.boxes = tuple(_local_boxes(tensor))
+        elif tensor.numel():
+            pieces.boxes = (Box((0,) * tensor.ndim, tensor.detach()),)
+        return pieces
 
     def __repr__(self) -> str:
         held = [(offsets, tuple(part.shape)) for offsets, part in self.boxes]
@@ -121,6 +124,8 @@ def _local_boxes(tensor: Any) -> list[Box]:
             f"A DTensor of shape {tuple(tensor.shape)} placed as {tensor.placements} should hold "
             f"{expected} on this process, but holds {tuple(local.shape)}."
         )
+    if all(len(along) == 1 for along in runs):
+        return [Box(tuple(along[0][0] for along in runs), local)]
     return [
         Box(
             tuple(start for start, _, _ in corner),
