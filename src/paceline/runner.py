@@ -37,7 +37,7 @@ class Runner:
         max_steps: int | None = None
         seed: int = 0
         strategy: Strategy = field(default_factory=DDP)
-        precision: Literal["bf16", "fp16", "fp8"] | None = None
+        precision: Literal["bf16", "fp16", "fp8", "fp8-emulated"] | None = None
         clip_norm: float | None = None
         compile: bool = False
         log_every: int = 10  # In steps.
