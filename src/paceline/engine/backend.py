@@ -37,6 +37,7 @@ class Setup:
     precision: Precision | None = None
     compile: bool = False
     grid: Grid | None = None
+    clip_norm: float | None = None  # `Updating` applies it. Here, for a vendor's config to agree.
 
     @property
     def everyone(self) -> Group:
@@ -148,6 +149,10 @@ class Backend(ABC):
     def clear_gradients(self) -> None:
         for parameter in self.parameters:
             parameter.grad = None
+
+    def shapes(self) -> list[tuple[int, ...]]:
+        """Of the whole model's parameters, however they are spread."""
+        return [tuple(parameter.shape) for parameter in self.model.parameters()]
 
     def weights(self) -> dict[str, Any]:
         return whole_weights(self.model, self.everyone)
