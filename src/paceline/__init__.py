@@ -25,6 +25,7 @@ if _TYPE_CHECKING:
     from paceline.group import OutOfStepError as OutOfStepError
     from paceline.group import init as init
     from paceline.group import seed as seed
+    from paceline.group.grid import Grid as Grid
     from paceline.launching import Stop as Stop
     from paceline.launching import launch as launch
     from paceline.runner import Runner as Runner
@@ -32,6 +33,7 @@ if _TYPE_CHECKING:
 # Names load on first use, so that `import paceline` imports no torch.
 _NAMES = {
     "group": ("Group", "OutOfStepError", "init", "seed"),
+    "group.grid": ("Grid",),
     "data": ("Step", "Steps", "shard"),
     "engine": ("Engine", "Loss", "Result", "Update"),
     "engine.strategies": ("DDP", "FSDP", "DeepSpeed", "Megatron", "Strategy"),

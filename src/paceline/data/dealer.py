@@ -1,7 +1,6 @@
 """Cutting a loader's batches into hands, and giving each process its part of each hand."""
 
 import contextlib
-import copy
 import dataclasses
 import math
 from collections.abc import Generator, Iterable, Iterator, Mapping
@@ -13,7 +12,7 @@ import torch
 from paceline.data.indexed import Indexed, is_indexed
 from paceline.data.source import Cursor, Epoch, Place, Reading, Source
 from paceline.data.splits import is_split
-from paceline.data.streams import Stream, has_state
+from paceline.data.streams import Stream, has_state, saved_state
 from paceline.data.turns import deal_in_turn, holder
 from paceline.group import Group
 from paceline.group.group import link_of
@@ -100,8 +99,7 @@ class Dealer:
                 yield from self._sent(hands) if sends else hands
 
     def loader_state(self) -> Any:
-        loader = self._stateful_loader
-        return None if loader is None else copy.deepcopy(loader.state_dict())
+        return saved_state(self._stateful_loader)
 
     def own_batches(self, epoch: Epoch) -> Iterator[Any]:
         """Where each process reads its own: this one's batches, without a word to the others."""

@@ -36,6 +36,7 @@ class Place:
     taken: int = 0
     state: Any = None  # The loader's own `state_dict()`,
     state_at: int = 0  # as it was after this many batches.
+    ended: bool = False
 
 
 class Cursor(ABC):

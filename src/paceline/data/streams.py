@@ -42,7 +42,8 @@ class Stream(Source):
         if start.state is not None:
             self._loader.load_state_dict(copy.deepcopy(start.state))
         cursor = _StreamCursor(self._loader, epoch, start)
-        if start.state is not None and start.taken == 0 and not cursor.available(1):
+        between_epochs = start.taken == 0 and not start.ended
+        if start.state is not None and between_epochs and not cursor.available(1):
             # The state was that of a finished epoch, and this loader resumed at its end.
             cursor = _StreamCursor(self._loader, epoch, Place())
         while cursor.taken < start.taken:
@@ -59,6 +60,10 @@ def has_state(loader: Any) -> bool:
     return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
 
 
+def saved_state(loader: Any) -> Any:
+    return copy.deepcopy(loader.state_dict()) if has_state(loader) else None
+
+
 class _StreamCursor(Cursor):
     def __init__(self, loader: Any, epoch: Epoch, start: Place) -> None:
         self.taken = start.state_at
@@ -68,7 +73,7 @@ class _StreamCursor(Cursor):
         self._batches = _batches(loader, epoch)
         self._read: deque[Any] = deque()
         self._states = deque([(start.state_at, start.state)])
-        self._ended = False
+        self._ended = start.ended
 
     def available(self, most: int) -> int:
         while len(self._read) < most and not self._ended:
@@ -88,9 +93,11 @@ class _StreamCursor(Cursor):
     def remember(self) -> None:
         read = self.taken + len(self._read)
         if has_state(self._loader) and not self._ended and read > self._states[-1][0]:
-            self._states.append((read, copy.deepcopy(self._loader.state_dict())))
+            self._states.append((read, saved_state(self._loader)))
 
     def place(self) -> Place:
+        if self._ended and not self._read:
+            return Place(self.taken, saved_state(self._loader), self.taken, ended=True)
         while len(self._states) > 1 and self._states[1][0] <= self.taken:
             self._states.popleft()
         state_at, state = self._states[0]

@@ -28,12 +28,21 @@ class Buffers:
             if name not in module._non_persistent_buffers_set
             if not (module in combined and name in _NORM_BUFFERS)
         ]
+        self._own = [getattr(module, name) for module, name in self._others]
 
     def agree(self, rounds: int) -> None:
         """Every member calls it."""
         self.statistics.combine(rounds)
-        if self._others:
-            follow_main(self._link, [getattr(module, name) for module, name in self._others])
+        for index, (module, name) in enumerate(self._others):
+            buffer = getattr(module, name)
+            if buffer is not self._own[index]:  # The new one may be a view of the user's data.
+                self._own[index] = module._buffers[name] = _copy(buffer)
+        if self._own:
+            follow_main(self._link, [buffer for buffer in self._own if buffer is not None])
+
+
+def _copy(buffer: torch.Tensor | None) -> torch.Tensor | None:
+    return None if buffer is None else buffer.detach().clone()
 
 
 @contextlib.contextmanager

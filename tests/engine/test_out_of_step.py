@@ -1,0 +1,59 @@
+"""Processes that fall out of step around the engine get an error, not a hang."""
+
+import contextlib
+
+import pytest
+from torch import nn
+
+from paceline import DDP, FSDP, Engine, OutOfStepError
+from tests.engine.test_calls import trained
+from tests.engine.test_exactness import both, energy, features, generator, steps_of
+from tests.harness import attempt
+from tests.reference import Block, seeded
+
+
+def errors_of(function, machines=1):
+    errors = attempt(2, function, machines=machines, fresh=True, timeout=30)
+    assert [type(error) for error in errors] == [OutOfStepError] * 2, errors
+    assert str(errors[0]) == str(errors[1])
+    return str(errors[0])
+
+
+@both
+def test_one_process_skips_a_step(strategy):
+    def train(world):
+        model, engine = trained(world, strategy, build=generator)
+        for step in steps_of(world, features(*[2] * 8), 2):
+            with contextlib.suppress(KeyError):
+                if (world.rank, step.index) == (1, 1):
+                    raise KeyError
+                engine.backward(lambda batch: energy(model, batch), step)
+                engine.step()
+
+    words = errors_of(train)
+    assert "process 0: backward of step 1" in words.replace("in backward", "backward")
+    assert "process 1: backward of step 2" in words.replace("in backward", "backward")
+
+
+@pytest.mark.parametrize(("strategy", "machines"), [(DDP(), 1), (DDP(), 2), (FSDP(), 1)], ids=str)
+def test_one_process_gathers_while_another_reduces_gradients(strategy, machines):
+    def train(world):
+        model, engine = trained(world, strategy, build=generator)
+        for step in steps_of(world, features(*[2] * 4), 2):
+            if (world.rank, step.index) == (1, 1):
+                world.gather([1])
+            engine.backward(lambda batch: energy(model, batch), step)
+            engine.step()
+
+    words = errors_of(train, machines)
+    assert "backward of step 1" in words and "gather" in words
+    assert words.count("test_out_of_step.py") == 2
+
+
+def test_processes_that_run_different_sharded_units():
+    def train(world):
+        model = seeded(lambda: nn.ModuleList([Block(), Block()]))
+        engine = Engine(world, model, strategy=FSDP())
+        engine.backward(lambda batch: energy(model[world.rank], batch), features(2))
+
+    assert "sharded unit" in errors_of(train)

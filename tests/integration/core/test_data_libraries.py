@@ -1,0 +1,125 @@
+"""Loaders and batches from the libraries that people use."""
+
+import itertools
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import paceline
+from paceline.data.moving import to_device
+from tests.data.loaders import Counted, Rows, dealt, whole_steps
+from tests.harness import distributed
+
+
+@distributed(2)
+def test_a_hugging_face_stream_of_one_shard(world):
+    from datasets import Dataset
+    from datasets.distributed import split_dataset_by_node
+
+    stream = Dataset.from_dict({"id": range(5)}).to_iterable_dataset(num_shards=1)
+    split = split_dataset_by_node(stream, world.rank, world.size)
+    for dataset, reading in (stream, "all"), (stream, "main"), (split, "all"):
+        batches = paceline.shard(world, DataLoader(dataset, 2), reading=reading)
+        assert sorted(world.gather(i for b in batches for i in b["id"].tolist())) == [0, 1, 2, 3, 4]
+
+
+@distributed(2)
+def test_a_shuffled_hugging_face_stream_resumes(world):
+    from datasets import Dataset
+
+    def steps():
+        rows = Dataset.from_dict({"id": range(24)}).to_iterable_dataset(4).shuffle(0, buffer_size=8)
+        loader = DataLoader(rows, 2, collate_fn=lambda batch: [row["id"] for row in batch])
+        return paceline.Steps(world, loader, batches_per_step=4, epochs=2, seed=0)
+
+    want, broken, resumed = whole_steps(world, steps()), steps(), steps()
+    assert want[:3] != want[3:]
+    list(itertools.islice(broken, 4))
+    resumed.load_state_dict(broken.state_dict())
+    assert whole_steps(world, resumed) == want[4:]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@distributed(2)
+def test_webdataset_shards_of_unequal_size(world, workers, tmp_path):
+    import webdataset
+
+    keys = [["a", "b", "c"], ["d", "e", "f"], ["g"]]
+    paths = [str(tmp_path / f"{number}.tar") for number in range(3)]
+    for path, shard in world.split(list(zip(paths, keys, strict=True))):
+        with webdataset.TarWriter(path) as writer:
+            for key in shard:
+                writer.write({"__key__": key, "txt": key})
+    world.barrier()
+    for splitter in (None, webdataset.split_by_node):
+        options = {"nodesplitter": splitter, "shardshuffle": False, "empty_check": False}
+        dataset = webdataset.WebDataset(paths, **options).map(lambda sample: sample["__key__"])
+        steps = dealt(world, DataLoader(dataset, None, num_workers=workers), 2)
+        assert sorted(itertools.chain(*steps)) == list("abcdefg")
+
+
+@pytest.mark.parametrize("stop", [2, 3, 4])
+@distributed(2)
+def test_a_stateful_loader_over_a_stream_resumes(world, stop, tmp_path):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    def start():
+        loader = StatefulDataLoader(Rows(range(11)), 2)
+        steps = paceline.Steps(world, loader, batches_per_step=2, epochs=2)
+        return steps, paceline.Checkpoints(world, tmp_path, {"steps": steps})
+
+    steps, checkpoints = start()
+    got = whole_steps(world, itertools.islice(steps, stop))
+    checkpoints.save(stop)
+    checkpoints.wait()
+    steps, checkpoints = start()
+    checkpoints.load()
+    assert got + whole_steps(world, steps) == dealt(world, DataLoader(range(11), 2), 2, epochs=2)
+
+
+@distributed(2)
+def test_a_stateful_loader_over_an_indexed_dataset_loads_only_its_share(world):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    dataset = Counted(8)
+    loader = StatefulDataLoader(dataset, 2, shuffle=True)
+    first, second = dealt(world, loader, 4, epochs=2, seed=0)
+    assert first != second
+    assert len(dataset.loaded) == 8
+    assert sorted(itertools.chain(*first)) == list(range(8))
+
+
+@distributed(2)
+def test_a_batch_encoding_keeps_its_type(world):
+    from transformers import BatchEncoding
+
+    batch = BatchEncoding({"input_ids": torch.ones(2, 3), "text": ["a", "b"]})
+    (sent,) = paceline.shard(world, [batch, batch], reading="main")
+    moved = to_device(sent, torch.device("meta"))
+    assert type(moved) is BatchEncoding
+    assert (moved.input_ids.is_meta, sent.input_ids.is_meta) == (True, False)
+    assert moved.text == ["a", "b"]
+
+
+@distributed(2)
+def test_generating_under_fsdp_to_different_lengths(world):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    def build():
+        torch.manual_seed(0)
+        config = GPT2Config(n_layer=2, n_embd=16, n_head=2, vocab_size=20, initializer_range=1.0)
+        config.bos_token_id = config.eos_token_id = config.pad_token_id = 0
+        return GPT2LMHeadModel(config).double().eval()
+
+    def generate(model, batch, **options):
+        prompt, count = batch
+        mask = torch.ones_like(prompt)
+        lengths = {"min_new_tokens": count, "max_new_tokens": count}
+        return model.generate(prompt, attention_mask=mask, **lengths, **options).tolist()
+
+    batches = [(torch.tensor([[3, 4 + n]]), count) for n, count in enumerate((2, 5, 3))]
+    model = build()
+    engine = paceline.Engine(world, model, strategy=paceline.FSDP())
+    got = world.gather(engine.predict(lambda b: generate(model, b, synced_gpus=True), batches))
+    assert got == [generate(build(), batch) for batch in batches]
