@@ -50,6 +50,7 @@ class _Position:
     place: Place = field(default_factory=Place)
     turn: int = 0
     inside_epoch: bool = False
+    loader_is_there: bool = False  # So that its state need not be loaded.
 
 
 class Steps(Generic[T]):
@@ -119,7 +120,7 @@ class Steps(Generic[T]):
             hands = self._dealer.hands(
                 Epoch(self._seed, start.epoch),
                 self._per_step,
-                start.place,
+                Place() if start.loader_is_there else start.place,
                 start.turn,
                 find_last=True,
             )
@@ -177,7 +178,9 @@ class Steps(Generic[T]):
         index, epoch = self._position.index + 1, self._position.epoch
         if not hand.last:
             return _Position(index, epoch, hand.place, hand.turn, inside_epoch=True)
-        return _Position(index, epoch + 1, Place(state=self._dealer.loader_state()))
+        return _Position(
+            index, epoch + 1, Place(state=self._dealer.loader_state()), loader_is_there=True
+        )
 
     def _fit(self) -> dict[str, Any]:
         own = self._dealer.reading == "own"
