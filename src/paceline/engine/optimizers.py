@@ -12,6 +12,7 @@ from paceline.engine.gradients import is_dense, local
 # These say how a step is computed on this machine, not what it computes.
 _IMPLEMENTATION = ("fused", "foreach", "capturable")
 _ADAMS = (torch.optim.Adam, torch.optim.AdamW)
+SHARDED_MARK = "_paceline_sharded"  # On an optimizer whose state has been cut into flat shares.
 _FUSED_DEVICES = ("cpu", "cuda", "xpu", "mps", "meta")
 
 
@@ -26,6 +27,11 @@ def check_optimizers(model: nn.Module, optimizers: Sequence[Any]) -> None:
             )
         if isinstance(optimizer, torch.optim.LBFGS):
             raise TypeError("LBFGS evaluates the loss by itself, so an Engine cannot step it.")
+        if hasattr(optimizer, SHARDED_MARK):
+            raise ValueError(
+                f"An earlier Engine has sharded this {type(optimizer).__name__}'s state. "
+                "Build a new optimizer, and carry the state over through Checkpoints."
+            )
         for parameter in parameters_of(optimizer):
             if parameter not in names:
                 raise ValueError(

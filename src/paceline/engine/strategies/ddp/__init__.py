@@ -1,9 +1,16 @@
 """Every process holds the whole model, and gradients are summed."""
 
+import math
 from dataclasses import dataclass
+from typing import get_args
 
 from paceline.engine.backend import Backend, Setup
+from paceline.engine.strategies.ddp.compression import Compression, check_compressible
 from paceline.engine.strategies.ddp.replicated import Replicated
+from paceline.engine.strategies.ddp.sharded_optimizer import (
+    ReplicatedWithShardedOptimizers,
+    check_shardable,
+)
 from paceline.engine.strategies.local import Local
 
 
@@ -14,10 +21,35 @@ class DDP:
     Attributes:
         sync_each_batch: sum gradients after each batch, not once a step. The result is the same.
         bucket_mb: how much gradient is sent at a time, while the backward pass goes on.
+        shard_optimizer: divide the optimizer's state among the processes (ZeRO-1).
+        compression: sum gradients in this dtype, to send less. Its rounding changes the result.
     """
 
     sync_each_batch: bool = False
     bucket_mb: float = 25.0
+    shard_optimizer: bool = False
+    compression: Compression | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("sync_each_batch", "shard_optimizer"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise TypeError(f"{name}={value!r}: pass True or False.")
+        number = isinstance(self.bucket_mb, int | float) and not isinstance(self.bucket_mb, bool)
+        if not (number and 0 < self.bucket_mb < math.inf):
+            raise ValueError(f"bucket_mb={self.bucket_mb!r}: give a number of megabytes above 0.")
+        if self.compression not in (None, *get_args(Compression)):
+            raise ValueError(
+                f"compression={self.compression!r}: use 'bf16' or 'fp16', or None to send "
+                "gradients as they are."
+            )
 
     def _backend(self, setup: Setup) -> Backend:
-        return Local(setup) if setup.group.size == 1 else Replicated(setup, self)
+        # On one process too, so that a script that runs there runs on many.
+        if self.shard_optimizer:
+            check_shardable(setup)
+        if self.compression is not None:
+            check_compressible(self.compression, setup.model)
+        if setup.group.size == 1:
+            return Local(setup)
+        kind = ReplicatedWithShardedOptimizers if self.shard_optimizer else Replicated
+        return kind(setup, self)

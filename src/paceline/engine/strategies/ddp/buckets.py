@@ -1,12 +1,14 @@
 """Gradients laid side by side in flat buffers, which are summed while backward goes on."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from paceline.engine.gradients import is_dense
-from paceline.group.channel import Channel
+from paceline.group.channel import SumBuffer
+
+Allocate = Callable[[int, torch.dtype], SumBuffer]
 
 _ALIGNMENT = 16  # Elements. Fused optimizers are slower on a gradient that is not aligned.
 
@@ -14,12 +16,12 @@ _ALIGNMENT = 16  # Elements. Fused optimizers are slower on a gradient that is n
 class Bucket:
     """Once collected, each parameter's `.grad` is a view of `buffer`, so nothing is copied back."""
 
-    def __init__(self, channel: Channel, parameters: list[nn.Parameter]) -> None:
+    def __init__(self, allocate: Allocate, parameters: list[nn.Parameter]) -> None:
         self.parameters = parameters
         starts = [0]
         for parameter in parameters:
             starts.append(starts[-1] + -(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT)
-        self.buffer = channel.allocate(max(1, starts[-1]), parameters[0].dtype)
+        self.buffer = allocate(max(1, starts[-1]), parameters[0].dtype)
         flat = self.buffer.tensor
         self.views = [_view(flat, *pair) for pair in zip(parameters, starts, strict=False)]
         self.awaited = 0  # How many parameters the running backward pass has yet to reach.

@@ -13,18 +13,20 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from paceline.engine.strategies.ddp.buckets import Bucket, fill_buckets
+from paceline.engine.strategies.ddp.buckets import Allocate, Bucket, fill_buckets
 from paceline.group.channel import Wait
 from paceline.group.link import Link
 
 
 class Reducer:
-    """Every member builds it, over the same parameters."""
+    """Every member builds it, over the same parameters. `limit` is a bucket's size in bytes."""
 
-    def __init__(self, link: Link, parameters: Sequence[nn.Parameter], bucket_bytes: float) -> None:
+    def __init__(
+        self, link: Link, parameters: Sequence[nn.Parameter], limit: float, allocate: Allocate
+    ) -> None:
         self._link = link
         with link.guarded("the allocation of gradient buckets"), torch.no_grad():
-            self.buckets = [Bucket(link.tensors, p) for p in fill_buckets(parameters, bucket_bytes)]
+            self.buckets = [Bucket(allocate, some) for some in fill_buckets(parameters, limit)]
         self._listening = False
         self._overlapping = False
         self._started = 0

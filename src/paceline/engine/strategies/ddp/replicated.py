@@ -13,7 +13,9 @@ from paceline.engine.backend import Backend, Setup
 from paceline.engine.optimizers import choose_fastest, sparse_parameters
 from paceline.engine.outcomes import Number
 from paceline.engine.placing import place, start_from_main
+from paceline.engine.strategies.ddp.compression import allocate_compressed
 from paceline.engine.strategies.ddp.reducer import Reducer
+from paceline.group.channel import SumBuffer
 
 if TYPE_CHECKING:
     from paceline.engine.strategies.ddp import DDP
@@ -25,6 +27,12 @@ class Replicated(Backend):
         accelerate(setup)
         self.sync_each_batch = strategy.sync_each_batch
         self._bucket_bytes = strategy.bucket_mb * 2**20
+        self._compression = strategy.compression
+        # Processes that disagreed on these would send messages of different sizes.
+        self.link.barrier(
+            f"Engine with bucket_mb={strategy.bucket_mb:g}, compression={strategy.compression!r}, "
+            f"shard_optimizer={strategy.shard_optimizer}, sync_each_batch={self.sync_each_batch}"
+        )
         place(setup.model, setup.optimizers, self.device)
         start_from_main(self.link, setup.model)
         self.parameters = list(setup.model.parameters())
@@ -32,7 +40,7 @@ class Replicated(Backend):
             choose_fastest(optimizer, setup.model)
         self._sparse = {id(parameter) for parameter in sparse_parameters(setup.model)}
         # Made at the first backward, so that a model that is only run holds no gradient memory.
-        self._reducer = Reducer(self.link, [], self._bucket_bytes)
+        self._reducer = Reducer(self.link, [], self._bucket_bytes, self._allocate)
         self._bucketed: list[bool] = []
 
     def begin(self) -> None:
@@ -42,7 +50,7 @@ class Replicated(Backend):
         bucketed = [p.requires_grad and id(p) not in self._sparse for p in self.parameters]
         if bucketed != self._bucketed:
             chosen = [p for p, wanted in zip(self.parameters, bucketed, strict=True) if wanted]
-            self._reducer = Reducer(self.link, chosen, self._bucket_bytes)
+            self._reducer = Reducer(self.link, chosen, self._bucket_bytes, self._allocate)
             self._bucketed = bucketed
         self._reducer.begin()
 
@@ -73,6 +81,11 @@ class Replicated(Backend):
 
     def scale_gradients(self, factor: Number) -> None:
         gradients.scale(self._stored(), factor)
+
+    def _allocate(self, count: int, dtype: torch.dtype) -> SumBuffer:
+        if self._compression is None:
+            return self.link.tensors.allocate(count, dtype)
+        return allocate_compressed(self.link.tensors, self._compression, count, dtype)
 
     def _stored(self) -> list[Tensor]:
         buckets = self._reducer.buckets
