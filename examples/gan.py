@@ -27,7 +27,7 @@ class Settings:
     """Train a GAN on scikit-learn's digits."""
 
     folder: Path = Path("runs/gan")
-    epochs: int = 100
+    epochs: int = 50
     decay: float = 0.99  # Of the moving average.
     strategy: paceline.Strategy = field(default_factory=paceline.DDP)
 
