@@ -2,7 +2,7 @@
 
 import copy
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -129,7 +129,7 @@ def _batches(loader: Any, epoch: Epoch) -> Generator[Any, None, None]:
 class _Restarted(IterableDataset[Any]):
     """Persistent workers keep their generators and their copy of the dataset between epochs."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Iterable[Any]) -> None:
         self.dataset = dataset
         self._news = torch.zeros(2, dtype=torch.int64, device="cpu").share_memory_()
 

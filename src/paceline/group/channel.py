@@ -99,7 +99,7 @@ class TorchChannel(Channel):
 
     def _start_reduce(self, tensor: Tensor, op: Op) -> Wait:
         options = dist.AllreduceOptions()
-        options.reduceOp = _TORCH_OPS[op]
+        options.reduceOp = dist.ReduceOp(_TORCH_OPS[op])
         real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
         wait: Wait = self._group.allreduce([real], options).wait
         return wait

@@ -116,7 +116,7 @@ class Group:
             self._link.barrier("main_first")
 
     @overload
-    def split(self, items: Sliceable) -> Sliceable: ...
+    def split(self, items: Sliceable) -> Sliceable: ...  # type: ignore[overload-overlap]
     @overload
     def split(self, items: Iterable[T]) -> list[T]: ...
     def split(self, items: Any) -> Any:

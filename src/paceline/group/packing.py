@@ -54,7 +54,7 @@ class _Packer(pickle.Pickler):
         plain = obj.layout is torch.strided and not (obj.is_quantized or obj.is_nested)
         if type(obj) is Tensor and plain:
             memory = as_bytes(obj.cpu().resolve_conj().resolve_neg().contiguous())
-            buffer = pickle.PickleBuffer(memory.numpy())
+            buffer = pickle.PickleBuffer(memory.numpy().data)
             return _dense, (buffer, obj.dtype, tuple(obj.shape), accelerated)
         if hasattr(obj, "full_tensor"):
             raise TypeError(
