@@ -86,10 +86,13 @@ def free_port():
 
 
 def descendants(pid):
-    children = {}
+    """Generation by generation, the oldest first."""
+    children, found = {}, []
     for path in Path("/proc").glob("[0-9]*"):
         if status := _status(path.name):
-            children.setdefault(int(status[1]), []).append(int(path.name))
+            found.append((int(status[19]), int(path.name), int(status[1])))
+    for _started_at, child, parent in sorted(found):
+        children.setdefault(parent, []).append(child)
     found = list(children.get(pid, []))
     for child in found:
         found += children.get(child, [])

@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Only the first word: the rest is the subcommand's own, and its module may import torch.
     chosen = parser.parse_args(arguments[:1])
     if chosen.version:
-        print(f"paceline {paceline.__version__}")  # type: ignore[attr-defined]
+        print(f"paceline {paceline.__version__}")
         return 0
     if chosen.command is None:
         parser.print_help(sys.stderr)

@@ -38,13 +38,15 @@ class Watchdog:
         self._timeout = timeout
         self._abort = abort
         # Its own connection, or it would queue behind a main thread that waits on the store.
-        self._store: dist.Store | None = dist.PrefixStore("watchdog", store.clone())
+        own_line = store.clone()  # type: ignore[attr-defined]
+        self._store: dist.Store | None = dist.PrefixStore("watchdog", own_line)
         self._store.set_timeout(_STORE_TIMEOUT)
         self._store.set(f"account/{guard.rank}", Account().encode())
         self._store.compare_set("roll", "", "0")
         self._tick = max(0.2, size / 2000)  # The store sees at most 2,000 polls a second.
         self._roll = 0
         self._rolled_at = 0.0
+        self._ticked_at = time.monotonic()
         self._departed: dict[int, Account] = {}
         self._lost_contact = False
         self._stopping = threading.Event()
@@ -72,11 +74,16 @@ class Watchdog:
     def _investigate(self) -> None:
         """In the thread whose channel broke: wait for the reason."""
         self._lost_contact = True
-        self._failed.wait(2 * (_ROLL_SECONDS + _ANSWER_SECONDS + self._tick))
+        patience = 2 * (_ROLL_SECONDS + _ANSWER_SECONDS + self._tick)
+        self._failed.wait(patience)
+        # With a link cut, the watchdog itself is stuck in a call to the store.
+        if not self._failed.is_set() and time.monotonic() - self._ticked_at > patience:
+            self._judge_alone()
         self._lost_contact = False
 
     def _watch(self) -> None:
         while not self._stopping.wait(self._tick):
+            self._ticked_at = time.monotonic()
             if self._store is None:
                 self._judge_alone()
                 continue

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
-from torch.distributed.elastic.agent.server import (
+from torch.distributed.elastic.agent.server.api import (
     RunResult,
     SimpleElasticAgent,
     WorkerGroup,
     WorkerSpec,
     WorkerState,
 )
-from torch.distributed.elastic.events import Event, EventSource
+from torch.distributed.elastic.events.api import Event, EventSource
 
 from paceline.group.cluster import interface_variables, scheduler_placement
 from paceline.group.network import interface_towards
@@ -96,7 +96,7 @@ class _Agent(SimpleElasticAgent):
         job, machines, workers = self._job, self._machines, worker_group.workers
         self._remaining_restarts = job.restarts - machines.attempt
         self.failure, self.results = None, {}
-        interface = interface_towards(worker_group.master_addr)
+        interface = interface_towards(machines.address)
         network = interface_variables(interface, one_machine=machines.count == 1)
         order = {
             worker.global_rank: network
@@ -107,8 +107,8 @@ class _Agent(SimpleElasticAgent):
                 local_size=len(workers),
                 machine_rank=machines.rank,
                 machines=machines.count,
-                address=worker_group.master_addr,
-                port=worker_group.master_port,
+                address=machines.address,
+                port=machines.processes_port,
                 attempt=machines.attempt,
                 restarts=job.restarts,
                 run_id=machines.get_run_id(),

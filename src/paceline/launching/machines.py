@@ -41,9 +41,10 @@ class Machines(RendezvousHandler):
         self.count = job.machines or 1
         self.attempt = -1
         self.bulletin = Bulletin()
+        self.processes_port = 0
         self._job = job
         self._notify = notify
-        self._address = job.address if job.address and self.count > 1 else LOOPBACK
+        self.address = job.address if job.address and self.count > 1 else LOOPBACK
         self._name = f"{socket.gethostname()} ({secrets.token_hex(4)})"
         self._server: dist.Store | None = None
         self._processes_store: dist.TCPStore | None = None
@@ -81,12 +82,12 @@ class Machines(RendezvousHandler):
 
     def _connect(self) -> dist.Store:
         port, patience = self._job.port or DEFAULT_PORT, _JOIN_SECONDS
-        trouble = f"No launcher answered at {self._address}:{port}."
+        trouble = f"No launcher answered at {self.address}:{port}."
         if self.rank == 0:
             patience = _NOTICE_SECONDS
             trouble += " The address must be that of machine 0, which this one claims to be."
             try:
-                self._server = serve_store(self._address, port)
+                self._server = serve_store(self.address, port)
             except OSError as error:
                 trouble = _port_trouble(port, error)
                 if error.errno != errno.EADDRINUSE:
@@ -94,11 +95,11 @@ class Machines(RendezvousHandler):
                 patience = 3.0
         else:
             with contextlib.suppress(TimeoutError):
-                return connect_store(self._address, port, _NOTICE_SECONDS)
-            self._notify(f"Waiting for machine 0 at {self._address}:{port}.")
+                return connect_store(self.address, port, _NOTICE_SECONDS)
+            self._notify(f"Waiting for machine 0 at {self.address}:{port}.")
         # Machine 0 goes by the address too, and so finds any other that claims its rank.
         try:
-            return connect_store(self._address, port, patience)
+            return connect_store(self.address, port, patience)
         except TimeoutError:
             raise LaunchError(trouble) from None
 
@@ -107,16 +108,21 @@ class Machines(RendezvousHandler):
         is_new = self.attempt < 0
         self.attempt = self._store.add("attempt", 0) if is_new else self.attempt + 1
         self._store.compare_set("attempt", str(self.attempt - 1), str(self.attempt))
-        store = dist.PrefixStore(f"attempt-{self.attempt}", self._store)
+        store = self._attempt_store(self._store)
         self._claim_rank(store)
-        if self.rank == 0:
-            store.set("port", str(self._serve_processes()))
         self._await_others(store)
-        where = RendezvousStoreInfo(self._address, int(store.get("port")))
-        self.bulletin = (
-            SharedBulletin(store.clone(), self.rank, self.count) if self.count > 1 else Bulletin()
-        )
+        if self.rank == 0:  # Only now has every process of the last attempt let go of its store.
+            store.set("port", str(self._serve_processes()))
+        self.processes_port = int(store.get("port"))
+        where = RendezvousStoreInfo(self.address, self.processes_port)
+        self.bulletin = Bulletin()
+        if self.count > 1:
+            own_line = self._attempt_store(self._store.clone())  # type: ignore[attr-defined]
+            self.bulletin = SharedBulletin(own_line, self.rank, self.count)
         return RendezvousInfo(store, self.rank, self.count, where)
+
+    def _attempt_store(self, store: dist.Store) -> dist.Store:
+        return dist.PrefixStore(f"attempt-{self.attempt}", store)
 
     def _claim_rank(self, store: dist.Store) -> None:
         terms = json.dumps({"machines": self.count, "restarts": self._job.restarts})
@@ -140,7 +146,7 @@ class Machines(RendezvousHandler):
         self._processes_store = None
         port = self._job.port if self._job.port and self.count == 1 else 0
         try:
-            self._processes_store = serve_store(self._address, port)
+            self._processes_store = serve_store(self.address, port)
         except OSError as error:
             raise LaunchError(_port_trouble(port, error)) from None
         return self._processes_store.port
@@ -161,7 +167,7 @@ class Machines(RendezvousHandler):
 
     def _leave(self) -> None:
         """Machine 0 keeps the store up until those who joined have read how the job ended."""
-        store = dist.PrefixStore(f"attempt-{self.attempt}", self._store)
+        store = self._attempt_store(self._store)
         store.add("left", 1)
         while self._server is not None and store.add("left", 0) < store.add("joined", 0):
             time.sleep(0.05)

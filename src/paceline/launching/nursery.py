@@ -122,7 +122,9 @@ class _Nursery:
             if (pid := _fork()) == 0:
                 signal.set_wakeup_fd(-1)
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                for line in (self._launcher, self._agent, self._alarm, self._bell, *self._reports):
+                self._alarm.close()
+                self._bell.close()
+                for line in (self._launcher, self._agent, *self._reports):
                     line.close()
                 return _Child(rank, variables, theirs)
             theirs.close()

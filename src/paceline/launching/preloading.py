@@ -11,7 +11,6 @@ import re
 import select
 import signal
 import sys
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -21,8 +20,8 @@ from paceline.launching.job import Job
 _MODULES = ("torch", "torch._dynamo", "paceline.group")
 _ALREADY_TRIED = "--no-preload"
 
-# Variables that torch, NumPy or their libraries read as they load. CUDA_VISIBLE_DEVICES, NCCL_*
-# and the like are read when a device or a connection starts, which is after the fork.
+# Variables that torch, NumPy or their libraries read as they load. CUDA's and NCCL's are read
+# when a device or a connection starts, which is after the fork.
 _READ_ON_IMPORT = (
     r"(?:G?OMP|KMP(?!_DUPLICATE|_INIT)|MKL|OPENBLAS|NPY|ATEN"  # scikit-learn sets those two itself.
     r"|TORCH(?!_NCCL|_HOME|_EXTENSIONS)|TORCHDYNAMO|TORCHINDUCTOR|PYTORCH)_[A-Z0-9_]+"
@@ -34,7 +33,9 @@ def preload(job: Job, *, interrupt: int) -> None:
     # macOS's system libraries, which torch loads, do not survive a fork.
     if not job.preload or sys.platform != "linux" or sys.argv[-1] == _ALREADY_TRIED:
         return
-    if re.search(rf"""["']{_READ_ON_IMPORT}["']""".encode(), _source(job)):
+    # CUDA_VISIBLE_DEVICES too, since an import may remember whether there was a GPU.
+    named = rf"""["'](?:{_READ_ON_IMPORT}|[A-Z]+_VISIBLE_DEVICES)["']"""
+    if re.search(named.encode(), _source(job)):
         return
     gc.disable()  # Imports make no garbage worth the search.
     with _ending_on_input(interrupt), _variable("PYTORCH_NVML_BASED_CUDA_CHECK", "1"):
@@ -93,11 +94,10 @@ def _is_safe_to_fork() -> bool:
     """A plug-in or a `sitecustomize` may have started a device or a thread during the import."""
     import torch
 
-    if threading.active_count() > 1:
-        return False
     if (pid := os.fork()) == 0:
         os._exit(torch.cuda._is_in_bad_fork() or torch.xpu._is_in_bad_fork())
-    return os.waitpid(pid, 0)[1] == 0
+    # Counted after a fork, at which NumPy's BLAS ends its own threads.
+    return os.waitpid(pid, 0)[1] == 0 and len(os.listdir("/proc/self/task")) == 1
 
 
 @contextlib.contextmanager

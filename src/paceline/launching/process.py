@@ -125,4 +125,7 @@ def _is_symptom(error: BaseException) -> bool:
     from paceline.group import OutOfStepError
     from paceline.group.channel import is_transport_error
 
-    return isinstance(error, OutOfStepError) or is_transport_error(error)
+    return any(
+        isinstance(found, OutOfStepError) or is_transport_error(found)
+        for found in (error, error.__cause__ or error)
+    )

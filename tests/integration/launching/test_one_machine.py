@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from paceline.launching.calling import results_of
 from paceline.launching.job import Job
+from paceline.launching.pickling import Pickled
 from paceline.launching.running import run_job
 from tests.launching.commands import (
     LAUNCH,
@@ -155,6 +157,7 @@ def test_a_module_with_spawned_loader_workers_and_the_default_count(tmp_path):
 
         if __name__ == "__main__":
             assert paceline.init().size == max(1, torch.accelerator.device_count())
+            assert torch.ones(1 << 22).sum() == 1 << 22  # OpenMP's threads start after a fork.
             assert sys.argv == [__file__, "-m", "x"]
             loader = torch.utils.data.DataLoader(
                 Squares(), 3, num_workers=1, multiprocessing_context="spawn"
@@ -205,6 +208,22 @@ def test_the_setup_hook_runs_in_each_process_before_the_script(tmp_path, capfd):
     assert run_job(Job(script=str(script), processes=2, setup=setup, preload=False)) == 0
     assert sorted(capfd.readouterr().out.splitlines()) == ["hello 0", "hello 1"]
     assert "GREETING" not in os.environ
+
+
+def test_failures_that_cannot_travel_as_exceptions():
+    class Fussy(Exception):
+        def __init__(self, what, where):
+            super().__init__(f"{what} in {where}")
+
+    def raise_fussy():
+        raise Fussy("nan", "layer 3")
+
+    for function, words in [
+        (raise_fussy, "Fussy: nan in layer 3"),
+        (sys.exit, "without returning"),
+    ]:
+        with pytest.raises(RuntimeError, match=words):
+            results_of(Job(function=Pickled(function), processes=1, preload=False))
 
 
 def test_doctor_checks_two_processes_and_names_bad_variables(tmp_path):
