@@ -5,6 +5,7 @@ A step is `begin`; for each round of batches `run`, then `backward`; `finish`; a
 suit any back end that leaves gradients in the parameters' `.grad`.
 """
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -16,9 +17,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from paceline.engine import gradients, optimizers
+from paceline.engine.loading import Unmatched, load_weights
 from paceline.engine.outcomes import Number
 from paceline.engine.precision import Precision, autocast
 from paceline.engine.roster import roster_of
+from paceline.engine.unfilled import Unfilled
 from paceline.engine.weights import whole_weights
 from paceline.group import Group
 from paceline.group.grid import Grid
@@ -57,10 +60,12 @@ class Backend(ABC):
         everyone: to all that hold a part of the model. It is `link`, except under a grid.
         parameters: all of the model's, frozen or not, once the back end has arranged them.
         sync_each_batch: whether every round's `backward` is to reduce.
+        unfilled: what was built on the meta device and has no values yet.
     """
 
     parameters: list[nn.Parameter]
     sync_each_batch = False
+    unfilled: Unfilled
 
     def __init__(self, setup: Setup) -> None:
         self.group = setup.group
@@ -156,6 +161,12 @@ class Backend(ABC):
 
     def weights(self) -> dict[str, Any]:
         return whole_weights(self.model, self.everyone)
+
+    def load_weights(self, path: str | os.PathLike[str], strict: bool) -> Unmatched:
+        state = self.model_state()
+        unmatched = load_weights(self.everyone, self.model, state, path, strict)
+        self.load_model_state(state)
+        return unmatched
 
     def model_state(self) -> dict[str, Any]:
         """The live tensors, under the plain model's keys, for a checkpoint to read or fill."""

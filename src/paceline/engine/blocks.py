@@ -1,7 +1,9 @@
-"""Finding the blocks that a model repeats, to shard or compile them one by one."""
+"""Finding a model's parts: by name, and the blocks that it repeats, to shard or compile them."""
 
 from collections import Counter
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from typing import Any
 
 from torch import nn
 
@@ -16,6 +18,22 @@ def repeated_blocks(model: nn.Module) -> list[nn.Module]:
     }
     found = list(_named_blocks(model, named)) if named else []
     return list(dict.fromkeys(found or _listed_blocks(model)))
+
+
+def name_matches(name: str, pattern: str) -> bool:
+    """A `*` stays within one part of a dotted name, so `blocks.*` takes no block's children."""
+    parts, rules = name.split("."), pattern.split(".")
+    return len(parts) == len(rules) and all(map(fnmatchcase, parts, rules))
+
+
+def transformers_models(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The outermost ones, each with the start of its keys."""
+    kinds = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(module).__mro__}
+    if ("transformers", "PreTrainedModel") in kinds:
+        yield prefix, module
+        return
+    for name, child in module.named_children():
+        yield from transformers_models(child, f"{prefix}{name}.")
 
 
 def _named_blocks(module: nn.Module, names: set[str]) -> Iterator[nn.Module]:

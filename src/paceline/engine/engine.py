@@ -1,5 +1,6 @@
 """`Engine`: a model, its optimizers, and the way that they are spread over processes."""
 
+import os
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -13,7 +14,9 @@ from paceline.data.dealer import Dealer
 from paceline.data.source import Reading
 from paceline.engine.accumulation import Accumulation
 from paceline.engine.backend import Setup
+from paceline.engine.companions import Companions
 from paceline.engine.draws import Draws
+from paceline.engine.loading import Unmatched
 from paceline.engine.loss import Loss
 from paceline.engine.outcomes import Result, Update
 from paceline.engine.precision import LossScale, Precision
@@ -74,6 +77,7 @@ class Engine:
         seed = backend.everyone.broadcast("Engine", torch.initial_seed())
         self._draws = draws = Draws(seed, model)
         scale = LossScale(backend.device) if precision == "fp16" else None
+        self._companions = Companions(grid)
         self._accumulation = Accumulation(backend, draws, scale)
         self._updating = Updating(backend, schedulers, clip_norm, scale)
         self._state = State(backend, schedulers, self._accumulation, scale, draws)
@@ -92,6 +96,8 @@ class Engine:
                 f"backward takes a function of a batch, not a {type(loss_fn).__name__}. "
                 "Write engine.backward(lambda batch: loss_of(batch), step)."
             )
+        self._backend.unfilled.check()
+        self._companions.check(step)
         result = self._accumulation.run(loss_fn, step)
         self._has_gradients = True
         return result
@@ -119,20 +125,34 @@ class Engine:
         Processes get different numbers of them, so gather once, after the loop.
         """
         backend = self._backend
+        backend.unfilled.check()
         dealer = Dealer("predict", backend.group, loader, reading)
         seed, loop = self._draws.next_predict(), backend.link.begin_loop()
         return predictions(backend, fn, dealer, seed, loop)
 
     def weights(self) -> dict[str, Any]:
         """A CPU copy of the whole state dict on the main process, and `{}` on the others."""
+        self._backend.unfilled.check()
         return self._backend.weights()
+
+    def load_weights(self, path: str | os.PathLike[str], *, strict: bool = True) -> Unmatched:
+        """Fill the model from a safetensors file, or a folder of them, as transformers saves one.
+
+        Every process calls it, and reads only what it holds. With `strict=False`, keys on only one
+        side are passed over, and returned as `missing_keys` and `unexpected_keys`.
+        """
+        unmatched = self._backend.load_weights(path, strict)
+        self._backend.unfilled.filled(but=set(unmatched.missing_keys))
+        return unmatched
 
     def state_dict(self) -> dict[str, Any]:
         """For `Checkpoints`: the live tensors, not copies. It does not communicate."""
+        self._backend.unfilled.check()
         return self._state.get()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._state.load(state)
+        self._backend.unfilled.filled()
 
     def _plan_load(self, saved: dict[str, Any]) -> dict[str, Any]:
         return self._state.plan(saved)

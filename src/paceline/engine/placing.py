@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from paceline.engine.optimizers import parameters_of
+from paceline.engine.unfilled import allocate
 from paceline.group.channel import as_bytes
 from paceline.group.link import Link
 from paceline.group.randomness import derive_seed
@@ -24,6 +25,7 @@ def refuse_differences(link: Link, model: nn.Module, settings: dict[str, Any]) -
             raise ValueError(f"{name} has no shape yet. Run the model on one batch first.")
         frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
         mine[name] = f"{tuple(tensor.shape)} {tensor.dtype}" + " frozen" * frozen
+        mine[name] += " on the meta device" * tensor.is_meta
     hashes = link.all_gather("Engine", derive_seed(mine))
     if len(set(hashes)) == 1:
         return
@@ -50,8 +52,9 @@ def saved_buffers(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 def place(model: nn.Module, optimizers: Sequence[Optimizer], device: torch.device) -> None:
-    """Move the model, and any optimizer state with it. What is on the meta device stays there."""
-    model._apply(lambda tensor: tensor if tensor.is_meta else tensor.to(device))
+    """Move the model, and any optimizer state with it. What is on the meta device gets memory."""
+    allocate(model, optimizers, device)
+    model._apply(lambda tensor: tensor.to(device))
     for optimizer in optimizers:
         for parameter in parameters_of(optimizer):
             state = optimizer.state.get(parameter, {})

@@ -9,7 +9,9 @@ from paceline.engine.optimizers import check_optimizers
 from paceline.engine.placing import refuse_differences
 from paceline.engine.precision import check_master_weights, check_precision
 from paceline.engine.strategies import Strategy
+from paceline.engine.unfilled import Unfilled, compute_unsaved
 from paceline.group.group import link_of
+from paceline.group.pieces import is_dtensor
 
 
 def start_backend(strategy: Strategy, setup: Setup, **also_agreed: Any) -> Backend:
@@ -22,6 +24,12 @@ def start_backend(strategy: Strategy, setup: Setup, **also_agreed: Any) -> Backe
         raise TypeError(f"model is a {type(model).__name__}. Pass a torch.nn.Module.")
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         raise TypeError(f"model is wrapped in {type(model).__name__}. Pass the plain model.")
+    for name, parameter in model.named_parameters():
+        if is_dtensor(parameter):
+            raise ValueError(
+                f"{name} is sharded already, by another Engine or by hand. Pass a plain model: "
+                "one Engine takes several optimizers, and its model may run in any other's calls."
+            )
     if not isinstance(setup.compile, bool):
         raise TypeError(f"compile={setup.compile!r}: pass True or False.")
     check_precision(setup.precision, setup.group.device)
@@ -35,6 +43,10 @@ def start_backend(strategy: Strategy, setup: Setup, **also_agreed: Any) -> Backe
         "optimizer": [type(optimizer).__name__ for optimizer in setup.optimizers],
     }
     refuse_differences(link, model, settings | also_agreed)
+    compute_unsaved(model, setup.optimizers)
+    unfilled = Unfilled(model)
     backend = strategy._backend(setup)
+    backend.unfilled = unfilled
+    unfilled.watch()
     backend.roster.models.add(model)
     return backend

@@ -17,7 +17,7 @@ from paceline.engine.blocks import repeated_blocks
 from paceline.engine.optimizers import choose_fastest, sparse_parameters
 from paceline.engine.outcomes import Number
 from paceline.engine.placing import start_from_main
-from paceline.engine.strategies.fsdp.rebinding import rebinding
+from paceline.engine.rebinding import rebinding
 from paceline.engine.strategies.fsdp.root import Holder, Root
 from paceline.engine.strategies.fsdp.units import separable
 

@@ -4,9 +4,12 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
+
+from paceline.engine.weights import fill
+from paceline.group.pieces import is_dtensor
 
 
 @contextlib.contextmanager
@@ -25,14 +28,29 @@ def rebinding(model: nn.Module, optimizers: Sequence[Optimizer]) -> Iterator[Non
         replaced = dict(model.named_parameters())
         for optimizer, group, members, states in held:
             group["params"].extend(replaced[name] for name in members)
-            for parameter, state in zip(group["params"], states, strict=True):
-                if state:
-                    optimizer.state[parameter] = {k: _like(parameter, v) for k, v in state.items()}
+            for parameter in group["params"]:
+                if state := states.pop(0):
+                    optimizer.state[parameter] = {
+                        key: value if key == "step" else _like(parameter, value)
+                        for key, value in state.items()
+                    }
+
+
+def holders(model: nn.Module) -> dict[Tensor, list[tuple[nn.Module, str]]]:
+    """Each parameter's modules, with its name in each. A tied one has several."""
+    found: dict[Tensor, list[tuple[nn.Module, str]]] = {}
+    for module in model.modules():
+        for name, parameter in module._parameters.items():
+            if parameter is not None:
+                found.setdefault(parameter, []).append((module, name))
+    return found
 
 
 def _like(parameter: Tensor, value: Any) -> Any:
-    whole = type(value) is Tensor and value.dim() > 0 and value.shape == parameter.shape
-    if not (whole and isinstance(parameter, DTensor)):
+    if type(value) is not Tensor:
         return value
-    shard = distribute_tensor(value, parameter.device_mesh, parameter.placements)
-    return shard.to(parameter.device)
+    if not is_dtensor(parameter) or value.shape != parameter.shape:
+        return value.to(parameter.device) if value.shape == parameter.shape else value
+    share = torch.empty_like(parameter, dtype=value.dtype, requires_grad=False)
+    fill(share, value)
+    return share

@@ -1,0 +1,44 @@
+"""Processes that run one model together must be given the same batches."""
+
+import functools
+from typing import Any
+
+import xxhash
+from torch import Tensor
+
+from paceline.data import Step
+from paceline.data.moving import map_tensors
+from paceline.group.channel import as_bytes
+from paceline.group.grid import Grid
+from paceline.group.group import link_of
+
+
+class Companions:
+    """Otherwise each would compute with a mix of theirs, and nothing would fail."""
+
+    def __init__(self, grid: Grid | None) -> None:
+        self._link = link_of(grid.tensor) if grid is not None and grid.tensor.size > 1 else None
+        self._read = False
+
+    def check(self, step: Any) -> None:
+        """Seeds and shapes each time; values only once, since reading them waits for a GPU."""
+        if self._link is None or not isinstance(step, Step | list | tuple):
+            return
+        dealt = isinstance(step, Step)
+        digest = xxhash.xxh3_64(repr(step._deal[2] if dealt else None).encode())
+        for batch in step.batches if dealt else step:
+            map_tensors(functools.partial(self._add, digest), batch)
+        what = f"backward of step {step.index}" if dealt else "backward"
+        if len(set(self._link.all_gather(what, digest.intdigest()))) > 1:
+            raise ValueError(
+                f"Processes {self._link.ranks} split one model, but got different batches or seeds "
+                f"for {what}. Call paceline.seed(world) first, and deal over grid.data."
+            )
+        self._read = True
+
+    def _add(self, digest: xxhash.xxh3_64, part: Any) -> Any:
+        if type(part) is Tensor and not (part.is_nested or part.is_sparse):
+            digest.update(repr(part.shape).encode())
+            if not self._read and part.numel():
+                digest.update(as_bytes(part.detach().cpu().contiguous()).numpy().data)
+        return part

@@ -1,0 +1,103 @@
+"""Finding the safetensors files at a path, and the tensors in them."""
+
+import functools
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+_USUAL_NAMES = ("model.safetensors", "model.safetensors.index.json")
+
+
+class Stored(NamedTuple):
+    """`read` maps the file anew, so that its pages leave memory with the tensor."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    read: Callable[[], Tensor]
+
+
+def stored_tensors(given: str | os.PathLike[str]) -> dict[str, Stored]:
+    """Of a file, an index of several, or a folder with either."""
+    if not isinstance(given, str | os.PathLike):
+        raise TypeError(
+            f"load_weights takes a path, not a {type(given).__name__}. "
+            "Save the tensors with safetensors.torch.save_file, and pass that file."
+        )
+    path = Path(given).expanduser()
+    if not path.exists():
+        raise FileNotFoundError(
+            f"{path} does not exist. Pass a safetensors file or a folder of them; for a model on "
+            "the Hugging Face hub, pass what huggingface_hub.snapshot_download(name) returns."
+        )
+    path = _entry(path) if path.is_dir() else path
+    if path.suffix.lower() != ".json":
+        return _contents(path)
+    places = _read_index(path)
+    files = {name: _contents(path.parent / name) for name in dict.fromkeys(places.values())}
+    for key, name in places.items():
+        if key not in files[name]:
+            raise ValueError(f"{path} places {key} in {name}, which lacks it. Fetch both again.")
+    return {key: files[name][key] for key, name in places.items()}
+
+
+def _entry(folder: Path) -> Path:
+    for name in _USUAL_NAMES:
+        if (folder / name).exists():
+            return folder / name
+    for pattern in ("*.safetensors.index.json", "*.safetensors"):
+        # macOS leaves a "._" file beside each one that it copies.
+        found = sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
+        if len(found) == 1:
+            return found[0]
+        if found:
+            raise ValueError(
+                f"{folder} holds {found[0].name}, {found[1].name} and no {_USUAL_NAMES[1]}. "
+                "Pass the one file or index to load. A Paceline checkpoint loads by Checkpoints."
+            )
+    raise FileNotFoundError(
+        f"{folder} holds no safetensors file. Convert pickled weights (.bin, .pt) first; "
+        "a Paceline checkpoint loads by Checkpoints."
+    )
+
+
+def _read_index(path: Path) -> dict[str, str]:
+    try:
+        index = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}.") from None
+    places = index.get("weight_map") if isinstance(index, dict) else None
+    if not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):
+        raise ValueError(f'{path} is not an index: it has no "weight_map" from keys to file names.')
+    for name in set(places.values()):
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise ValueError(f"{path} names {name}, but may name only files in its own folder.")
+        if not (path.parent / name).is_file():
+            raise FileNotFoundError(f"{path} names {name}, which is not there. Fetch it again.")
+    return places
+
+
+def _contents(path: Path) -> dict[str, Stored]:
+    try:
+        with safe_open(path, "pt") as file:
+            mapped = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (no dict)
+    except SafetensorError as error:
+        raise ValueError(
+            f"{path} is not a whole safetensors file ({error}). If it was cut short or is a Git "
+            "LFS pointer, fetch it again. Convert pickled weights (.bin, .pt) first."
+        ) from None
+    return {
+        key: Stored(tuple(tensor.shape), tensor.dtype, functools.partial(_read, path, key))
+        for key, tensor in mapped.items()
+    }
+
+
+def _read(path: Path, key: str) -> Tensor:
+    with safe_open(path, "pt") as file:
+        tensor: Tensor = file.get_tensor(key)
+    return tensor
