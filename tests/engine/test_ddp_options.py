@@ -3,6 +3,7 @@
 import copy
 import gc
 import math
+import time
 from dataclasses import make_dataclass
 
 import pytest
@@ -356,3 +357,55 @@ def test_every_field_is_set_from_a_file_and_by_flags(tmp_path):
     assert paceline.config.load(settings, path).strategy == want
     flags = ["--strategy.compression", "fp16", "--strategy.bucket-mb", "0.5"]
     assert paceline.config.parse(settings, flags).strategy == DDP(compression="fp16", bucket_mb=0.5)
+
+
+class FailsInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(context, tensor):
+        return tensor.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        raise MemoryError("as when a GPU runs out")
+
+
+@distributed(2, machines=2)
+def test_sums_that_a_failed_backward_began_do_not_reach_the_next(world):
+    model = seeded(lambda: nn.Sequential(*(nn.Linear(8, 8) for _ in range(3))))
+    engine = paceline.Engine(world, model, strategy=DDP(bucket_mb=1e-4))
+    batch = torch.ones(1, 8, dtype=torch.float64)
+    want = torch.autograd.grad(model(batch).mean(), model.parameters())
+
+    def failing(batch):
+        return model[1:](FailsInBackward.apply(model[0](batch))).mean() * 100
+
+    def late_on_one(batch):
+        loss = failing(batch)
+        loss.register_hook(lambda _: time.sleep(0.2 * world.rank))
+        return loss
+
+    steps = iter(paceline.Steps(world, [batch] * 6, batches_per_step=2))
+    engine.backward(lambda x: model(x).mean(), next(steps))
+    model.zero_grad()
+    with pytest.raises(MemoryError):
+        engine.backward(late_on_one, next(steps))
+    engine.backward(lambda x: model(x).mean(), next(steps))
+    assert_same(tuple(parameter.grad for parameter in model.parameters()), want)
+
+
+@pytest.mark.parametrize("strategy", [DDP(), SHARDED, FSDP()], ids=["ddp", "sharded", "fsdp"])
+@distributed(2)
+def test_the_kernel_skips_an_update_as_on_a_gpu(world, strategy):
+    """There the host never reads the norm: the factor and the flag are tensors."""
+    subject, batches = Subject(world, strategy), batches_of(18)
+    batches[3].append(math.inf)
+    training = Run(subject)
+    backend = training.engine._backend
+    for step in training.steps(batches, 2):
+        training.engine.backward(training.loss, step)
+        norm = torch.as_tensor(backend.grad_norm(), dtype=torch.float64)
+        backend.update((0.1 / (norm + 1e-6)).clamp(max=1.0), norm.isfinite().logical_not().float())
+        backend.clear_gradients()
+        training.optimizer.param_groups[0]["lr"] *= 0.9
+    model, _ = reference(subject, windows(batches, 2), clip_norm=0.1, skip={1})
+    training.assert_weights(model.state_dict())

@@ -69,9 +69,15 @@ def choose_fastest(optimizer: Optimizer, model: nn.Module) -> None:
         fusable = type(optimizer) in _ADAMS
         if fusable and len({type(p) for p in parameters}) == 1 and all(map(_fuses, parameters)):
             group["fused"] = True
-            for parameter in parameters:
-                if "step" in (state := optimizer.state.get(parameter, {})):
-                    state["step"] = torch.as_tensor(state["step"]).to(parameter.device).float()
+    _move_step_counts(optimizer)
+
+
+def _move_step_counts(optimizer: Optimizer) -> None:
+    """These kernels read them on the device, and the state may be from before the model moved."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"] if group.get("fused") or group.get("capturable") else ():
+            if "step" in (state := optimizer.state.get(parameter, {})):
+                state["step"] = torch.as_tensor(state["step"]).to(parameter.device).float()
 
 
 def _fuses(parameter: Tensor) -> bool:
@@ -81,8 +87,9 @@ def _fuses(parameter: Tensor) -> bool:
 
 
 def skips_on_device(optimizer: Optimizer) -> bool:
+    """On CUDA alone: a kernel that took `found_inf` and ignored it would spoil the weights."""
     return type(optimizer) in _ADAMS and all(
-        group["fused"] and not group["params"][0].is_cpu
+        group["fused"] and group["params"][0].is_cuda
         for group in optimizer.param_groups
         if group["params"]
     )

@@ -43,7 +43,9 @@ class Reducer:
         weakref.finalize(self, _remove, handles)
 
     def begin(self) -> None:
-        self._waits.clear()
+        if self._waits:  # After an error. Those sums would write over this step's gradients.
+            with self._link.guarded("the gradient reduction of a backward pass that failed"):
+                self.wait()
         self._summed = False
         self.reached.clear()
 
