@@ -11,6 +11,7 @@ from torch import nn
 
 from paceline import documents
 from paceline.engine.backend import Setup
+from paceline.engine.precision import FLOAT8
 
 AUTO = "auto"
 ZERO = "zero_optimization"
@@ -72,9 +73,9 @@ def stage_of(config: dict[str, Any]) -> int:
     return int(config[ZERO]["stage"])
 
 
-def settled(config: dict[str, Any], setup: Setup, clip_norm: float | None) -> dict[str, Any]:
+def settled(config: dict[str, Any], setup: Setup) -> dict[str, Any]:
     """What DeepSpeed is given. It neither averages over batches, scales the loss nor clips."""
-    clipping = config.get("gradient_clipping", AUTO)
+    clipping, clip_norm = config.get("gradient_clipping", AUTO), setup.clip_norm
     if clipping != AUTO and clipping != (clip_norm or 0):
         raise ValueError(
             f"The DeepSpeed config has gradient_clipping={clipping!r}, but the Engine has "
@@ -107,7 +108,7 @@ def _half(config: dict[str, Any], setup: Setup) -> str | None:
             "Call model.float() first, or use DDP or FSDP."
         )
     stored = next((name for name, dtype in _HALVES.items() if dtype in dtypes), None)
-    wanted = setup.precision or stored
+    wanted = "bf16" if setup.precision in FLOAT8 else setup.precision or stored
     for name in _HALVES:
         enabled = _value(config, f"{name}.enabled", AUTO)
         if enabled != AUTO and enabled != (name == wanted):
@@ -181,6 +182,8 @@ def _zero_problems(config: dict[str, Any]) -> Iterator[str]:
             yield f"{ZERO}.{key}: Paceline does not support it. Remove it."
     if _value(config, f"{ZERO}.offload_optimizer.ratio", 1) != 1:
         yield f"{ZERO}.offload_optimizer.ratio: Paceline offloads all of it or none. Remove it."
+    if _value(config, f"{ZERO}.zero_hpz_partition_size", 1) not in (0, 1):
+        yield f"{ZERO}.zero_hpz_partition_size: Paceline does not support it. Use hybrid FSDP."
     for section in ("offload_optimizer", "offload_param"):
         device = _value(config, f"{ZERO}.{section}.device", "none")
         if device not in ("cpu", "none", AUTO):

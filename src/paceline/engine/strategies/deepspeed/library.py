@@ -1,0 +1,86 @@
+"""Importing DeepSpeed, and having it shard a model."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from paceline.engine.placing import place
+from paceline.engine.strategies.deepspeed.config import stage_of, weights_dtype
+from paceline.extras import require
+from paceline.group import Group
+
+
+class Holder(nn.Module):
+    """DeepSpeed's root, so that any method of the model may be used while the root is open."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+
+def connect(group: Group) -> ModuleType:
+    """The `deepspeed` package, on `group`'s device and torch's default process group."""
+    kind = group.device.type
+    with _variables(DS_ACCELERATOR=kind):
+        deepspeed = require("deepspeed", extra="deepspeed")
+        chosen = deepspeed.get_accelerator().device_name()
+    if chosen != kind:
+        raise ValueError(
+            f"DeepSpeed was imported earlier and chose {chosen}, but this process uses {kind}. "
+            f"Set DS_ACCELERATOR={kind}."
+        )
+    _ = group.process_group  # Under a plain `python`, this starts it.
+    # Or its first start on a CPU compiles an all-reduce for over a minute.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed(auto_mpi_discovery=False)
+    return deepspeed
+
+
+def initialize(group: Group, holder: Holder, config: dict[str, Any], trained: list[Any]) -> Any:
+    """DeepSpeed's engine. Its optimizer holds `trained` to be laid out, and is never stepped."""
+    deepspeed, dtype = connect(group), weights_dtype(config)
+    with device_named(group.device):
+        for parameter in holder.parameters():
+            if parameter.is_floating_point() and not is_partitioned(parameter):
+                parameter.data = parameter.data.to(dtype)
+        if stage_of(config) == 3:  # A tensor at a time: the whole may not fit on the device.
+            deepspeed.zero.Init(module=holder, config_dict_or_path=config, dtype=dtype)
+        place(holder, [], group.device)
+        optimizer = torch.optim.Adam(trained) if trained else None
+        return deepspeed.initialize(model=holder, optimizer=optimizer, config=config)[0]
+
+
+def is_partitioned(parameter: torch.Tensor) -> bool:
+    return hasattr(parameter, "ds_id")
+
+
+def whole_shape(parameter: torch.Tensor) -> torch.Size:
+    return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
+
+
+def device_named(device: torch.device) -> contextlib.AbstractContextManager[None]:
+    """DeepSpeed takes its device's index from LOCAL_RANK, which only some launchers set to that."""
+    return _variables(LOCAL_RANK=str(device.index or 0), OMPI_COMM_WORLD_LOCAL_RANK=None)
+
+
+@contextlib.contextmanager
+def _variables(**values: str | None) -> Iterator[None]:
+    earlier = {name: os.environ.get(name) for name in values}
+    _assign(values)
+    try:
+        yield
+    finally:
+        _assign(earlier)
+
+
+def _assign(values: dict[str, str | None]) -> None:
+    for name, value in values.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value

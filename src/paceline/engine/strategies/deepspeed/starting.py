@@ -1,0 +1,103 @@
+"""Refusing what DeepSpeed cannot do, before the model is changed, and choosing the back end."""
+
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from paceline.engine.accelerating import accelerate
+from paceline.engine.backend import Backend, Setup
+from paceline.engine.optimizers import sparse_parameters
+from paceline.engine.precision import FLOAT8
+from paceline.engine.strategies.ddp import DDP
+from paceline.engine.strategies.deepspeed.config import settled, stage_of, weights_dtype
+from paceline.engine.strategies.deepspeed.library import connect, device_named, is_partitioned
+from paceline.engine.strategies.deepspeed.stage3 import PartitionedWeights
+from paceline.engine.strategies.deepspeed.stages12 import WholeWeights
+from paceline.group.group import link_of
+
+# Each updates an element from that element's own history, so a flat fragment gives the same result.
+_BY_ELEMENT = {
+    *("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop"),
+    *("Adagrad", "Adadelta", "ASGD"),
+    *("FusedAdam", "FusedLion", "DeepSpeedCPUAdam", "DeepSpeedCPULion", "DeepSpeedCPUAdagrad"),
+}
+
+
+def start(setup: Setup, given: dict[str, Any]) -> Backend:
+    stage = stage_of(given)
+    _check_processes(setup)
+    _check_model(setup, stage)
+    config = settled(given, setup)
+    if not config.get("zero_allow_untested_optimizer"):
+        for optimizer in setup.optimizers:
+            _check_optimizer(optimizer)
+    if len(set(link_of(setup.group).all_gather("Engine", repr(config)))) > 1:
+        raise ValueError("The DeepSpeed config differs between processes. Give them the same.")
+    if stage < 3 and not setup.optimizers:  # These stages shard only what an optimizer needs.
+        return DDP()._backend(setup)
+    _check_with_deepspeed(setup, config)
+    accelerate(setup)
+    return (PartitionedWeights if stage == 3 else WholeWeights)(setup, config)
+
+
+def _check_processes(setup: Setup) -> None:
+    if setup.tensor_size > 1:
+        raise ValueError(
+            f"DeepSpeed does not split layers, but the grid has tensor={setup.tensor_size}. "
+            "Pass the world, or use DDP, FSDP or Megatron."
+        )
+    size, whole = setup.group.size, link_of(setup.group).connection.size
+    if size != whole:
+        raise ValueError(
+            f"DeepSpeed works over all {whole} processes of the job, but this group has {size}. "
+            "Pass the world, or use DDP or FSDP."
+        )
+
+
+def _check_model(setup: Setup, stage: int) -> None:
+    model = setup.model
+    if stage == 3 and (setup.compile or setup.precision in FLOAT8):
+        setting = "compile=True" if setup.compile else f"precision={setup.precision!r}"
+        raise ValueError(f"{setting} does not work with ZeRO stage 3. Use stage 1 or 2, or FSDP.")
+    if sparse_parameters(model):
+        raise ValueError("DeepSpeed cannot shard sparse gradients. Pass sparse=False, or use DDP.")
+    if setup.optimizers and not any(parameter.requires_grad for parameter in model.parameters()):
+        raise ValueError("Every parameter is frozen, so there is nothing for DeepSpeed to train.")
+    for name, parameter in model.named_parameters():
+        if parameter.is_meta:
+            raise ValueError(
+                f"{name} is on the meta device, where DeepSpeed cannot partition it. "
+                "Build the model on the CPU or inside deepspeed.zero.Init, or use FSDP."
+            )
+        if is_partitioned(parameter) and stage != 3:
+            raise ValueError(f"{name} is partitioned already, so it needs stage 3, not {stage}.")
+
+
+def _check_optimizer(optimizer: Optimizer) -> None:
+    if type(optimizer).__name__ not in _BY_ELEMENT:
+        raise ValueError(
+            f"DeepSpeed cuts parameters into flat pieces, which may change what "
+            f"{type(optimizer).__name__} computes. Use DDP, or, if it updates each element by "
+            'itself, set "zero_allow_untested_optimizer": true.'
+        )
+
+
+def _check_with_deepspeed(setup: Setup, config: dict[str, Any]) -> None:
+    deepspeed, dtype = connect(setup.group), weights_dtype(config)
+    try:
+        with device_named(setup.group.device):
+            deepspeed.DeepSpeedConfig(config)
+    except (ValueError, AssertionError, TypeError) as error:
+        raise ValueError(f"DeepSpeed refuses its config: {error}") from None
+    if dtype == torch.float16 and not deepspeed.get_accelerator().is_fp16_supported():
+        raise ValueError(
+            f"DeepSpeed cannot keep float16 weights on this {setup.group.device.type}. "
+            'Use bf16, or float32 weights and a config without "fp16".'
+        )
+    for name, parameter in setup.model.named_parameters():
+        if is_partitioned(parameter) and parameter.dtype not in (dtype, torch.float32):
+            raise ValueError(
+                f"{name} was partitioned as {parameter.dtype}, but the config asks for {dtype}. "
+                "Give zero.Init the same precision."
+            )
