@@ -1,0 +1,180 @@
+"""`prepare` and its kin."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader
+
+from paceline.compat import deepspeed_start, loaders, models
+from paceline.compat.accelerator.core import Core
+from paceline.compat.deepspeed_plugin import DummyOptim, DummyScheduler
+from paceline.compat.inspection import extract_model_from_parallel
+from paceline.compat.optimizers import AcceleratedOptimizer, AcceleratedScheduler
+from paceline.compat.reduction import Reduction, reduction_of
+from paceline.engine.optimizers import choose_fastest
+from paceline.engine.placing import place
+from paceline.engine.strategies import DDP
+
+
+class Preparing(Core):
+    def prepare(self, *args: Any, device_placement: Sequence[bool] | None = None) -> Any:
+        """Each model, optimizer, loader and scheduler, ready for the job. Others come back as is."""
+        placements = [None] * len(args) if device_placement is None else list(device_placement)
+        if len(placements) != len(args):
+            raise ValueError(
+                f"device_placement has {len(placements)} values for {len(args)} objects. "
+                "Give one for each."
+            )
+        found = list(args)
+
+        def prepare_each(kind: type, prepare: Callable[..., Any]) -> None:
+            for position, placement in enumerate(placements):
+                if isinstance(found[position], kind):
+                    found[position] = prepare(found[position], placement)
+
+        if self.deepspeed_plugin is not None:
+            prepare_each(DataLoader, self.prepare_data_loader)
+            found = self._prepare_deepspeed(found)
+        elif any(isinstance(one, DummyOptim | DummyScheduler) for one in args):
+            raise ValueError("DummyOptim and DummyScheduler need DeepSpeed. Pass real ones.")
+        else:
+            optimizers = [_plain(one) for one in args if isinstance(one, Optimizer)]
+            prepare_each(nn.Module, lambda *given: self._prepare_model(*given, False, optimizers))
+            prepare_each(Optimizer, self.prepare_optimizer)
+        prepare_each(DataLoader, self.prepare_data_loader)
+        prepare_each(LRScheduler, lambda scheduler, _: self.prepare_scheduler(scheduler))
+        return found[0] if len(found) == 1 else tuple(found)
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> Any:
+        """With `evaluation_mode`, the model gets its device and precision, and stays whole."""
+        only_runs = evaluation_mode or self.deepspeed_plugin is not None
+        return self._prepare_model(model, device_placement, only_runs, [])
+
+    def _prepare_model(
+        self, model: Any, placement: bool | None, only_runs: bool, optimizers: list[Optimizer]
+    ) -> Any:
+        is_wrapped = isinstance(model, nn.parallel.DistributedDataParallel)
+        if not (is_wrapped or deepspeed_start.is_engine(model)) and reduction_of(model) is None:
+            models.refuse_spread(model)
+            model = self._start_model(model, placement, only_runs, optimizers)
+        if reduction := reduction_of(model):
+            self._remember(reduction)
+        plain = extract_model_from_parallel(model)
+        self._models = [
+            one for one in self._models if extract_model_from_parallel(one) is not plain
+        ]
+        self._models.append(model)
+        return model
+
+    def _start_model(
+        self, model: Any, placement: bool | None, only_runs: bool, optimizers: list[Optimizer]
+    ) -> Any:
+        precision = self.mixed_precision if self.native_amp else "no"
+        plugin, prepared = None if only_runs else self.state.fsdp_plugin, model
+        trains = not only_runs and any(p.requires_grad for p in model.parameters())
+        if plugin is not None:
+            strategy = plugin.strategy(model, precision, self.parallelism_config)
+            models.shard(model, strategy, precision, optimizers, self._remember)
+        elif trains and self.use_distributed:
+            prepared = models.replicate(model, self.ddp_handler, precision, self._remember)
+        elif precision == "fp8":
+            models.start(DDP(), model, precision, alone=True)
+        elif self.device_placement if placement is None else placement:
+            place(model, [], self.device)
+        models.add_autocast(model, precision, self.device, self.autocast_handler)
+        models.compile_in_place(model, self.state.dynamo_plugin, by_block=plugin is not None)
+        for optimizer in self._optimizers:
+            models.follow_sharding(optimizer.optimizer)
+        return prepared
+
+    def _remember(self, reduction: Reduction) -> None:
+        """Also at each forward pass, since Trainer trains a model again after `free_memory`."""
+        if reduction not in self._reductions:
+            model = reduction.backend.model
+            others = [one for one in self._reductions if one.backend.model is not model]
+            self._reductions = [*others, reduction]
+
+    def _prepare_deepspeed(self, found: list[Any]) -> list[Any]:
+        started = deepspeed_start.start(self, found)
+        if started.engine is not None:
+            self._models.append(started.engine)
+        if started.optimizer is not None:
+            self._deepspeed = started.engine
+            self._optimizers.append(started.optimizer)
+        return started.objects
+
+    def prepare_optimizer(
+        self, optimizer: Optimizer, device_placement: bool | None = None
+    ) -> AcceleratedOptimizer:
+        known = (one for one in self._optimizers if one.optimizer is optimizer)
+        prepared = optimizer if isinstance(optimizer, AcceleratedOptimizer) else next(known, None)
+        prepared = prepared or AcceleratedOptimizer(optimizer)
+        prepared.gradient_state, prepared.scaler = self.gradient_state, self.scaler
+        plain = prepared.optimizer
+        models.follow_sharding(plain)
+        choose_fastest(plain, nn.ModuleList(self._models))
+        if self.device_placement if device_placement is None else device_placement:
+            for parameter, state in plain.state.items():
+                for key, value in state.items() if isinstance(parameter, Tensor) else ():
+                    if isinstance(value, Tensor) and key != "step":
+                        state[key] = value.to(parameter.device)
+        if prepared not in self._optimizers:
+            self._optimizers.append(prepared)
+        return prepared
+
+    def prepare_scheduler(self, scheduler: Any) -> AcceleratedScheduler:
+        if not isinstance(scheduler, AcceleratedScheduler):
+            own = getattr(scheduler, "optimizer", None)
+            matching = [one for one in self._optimizers if own in (one, one.optimizer)]
+            scheduler = AcceleratedScheduler(
+                scheduler,
+                matching or self._optimizers,
+                self.step_scheduler_with_optimizer,
+                self.split_batches,
+            )
+        scheduler.gradient_state = self.gradient_state
+        if scheduler not in self._schedulers:
+            self._schedulers.append(scheduler)
+        return scheduler  # type: ignore[no-any-return]
+
+    def prepare_data_loader(
+        self,
+        data_loader: DataLoader[Any],
+        device_placement: bool | None = None,
+        slice_fn_for_dispatch: Callable[..., Any] | None = None,
+    ) -> loaders.DataLoaderShard:
+        if not isinstance(data_loader, loaders.DataLoaderShard):
+            data_loader = loaders.prepare_data_loader(
+                data_loader,
+                put_on_device=self.device_placement
+                if device_placement is None
+                else device_placement,
+                rng_types=self.rng_types,
+                slice_fn_for_dispatch=slice_fn_for_dispatch,
+                **dataclasses.asdict(self.dataloader_config),
+            )
+        if data_loader not in self._dataloaders:
+            self._dataloaders.append(data_loader)
+        return data_loader
+
+    def skip_first_batches(self, dataloader: DataLoader[Any], num_batches: int = 0) -> Any:
+        return loaders.skip_first_batches(dataloader, num_batches)
+
+    def unwrap_model(
+        self, model: Any, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = True
+    ) -> Any:
+        return extract_model_from_parallel(model, keep_fp32_wrapper, keep_torch_compile)
+
+    def verify_device_map(self, model: nn.Module) -> bool:
+        """Whether a part of the model is spread over several devices."""
+        return any(len(getattr(part, "hf_device_map", ())) > 1 for part in model.modules())
+
+
+def _plain(optimizer: Optimizer) -> Optimizer:
+    return optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer

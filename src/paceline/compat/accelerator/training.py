@@ -1,0 +1,150 @@
+"""The calls inside a training loop."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from paceline.compat import deepspeed_start, models, rounds
+from paceline.compat.accelerator.preparing import Preparing
+from paceline.compat.reduction import reduction_of
+from paceline.compat.settings import AutocastKwargs
+from paceline.compat.unsupported import refusal
+from paceline.engine import gradients
+
+
+class Training(Preparing):
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        """Every process calls it. The loss is divided by the number of accumulation steps."""
+        link = rounds.together()
+        if link.rank in rounds.idle_ranks():
+            loss = loss * 0.0
+        if self.deepspeed_plugin is not None:
+            deepspeed_start.backward(self._deepspeed, loss, self.sync_gradients, kwargs)
+            return
+        if "learning_rate" in kwargs:
+            self.lomo_backward(loss, kwargs["learning_rate"])
+        if (steps := self.gradient_accumulation_steps) > 1:
+            loss = loss / steps
+        if self.scaler is not None:
+            loss = self.scaler.scale(loss)
+        trained = [reduction for reduction in self._reductions if reduction.trains]
+        with contextlib.ExitStack() as stack:
+            for reduction in trained:
+                stack.enter_context(reduction.around_backward(len(trained) == 1))
+            loss.backward(**kwargs)
+
+    @contextlib.contextmanager
+    def accumulate(self, *models: Any) -> Iterator[None]:
+        """Goes around each batch. Optimizers and schedulers act only on the last of a step."""
+        state = self.gradient_state
+        ends_loader = state.sync_with_dataloader and state.end_of_dataloader
+        self.step = 0 if ends_loader else self.step + 1
+        state.sync_gradients = self.step % state.num_steps == 0
+        syncs = state.sync_gradients or state.plugin_kwargs.get("sync_each_batch")
+        with contextlib.ExitStack() as stack:
+            for model in () if syncs else models:
+                stack.enter_context(self.no_sync(model))
+            yield
+
+    def no_sync(self, model: Any) -> AbstractContextManager[Any]:
+        """Gradients stay on their process. Under FSDP, that holds them whole."""
+        if reduction := reduction_of(model):
+            return reduction.syncing(False)
+        is_torchs = isinstance(model, torch.nn.parallel.DistributedDataParallel)
+        return model.no_sync() if is_torchs else contextlib.nullcontext()
+
+    @staticmethod
+    def trigger_sync_in_backward(model: Any) -> AbstractContextManager[Any]:
+        reduction = reduction_of(model)
+        return reduction.syncing(True) if reduction else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def join_uneven_inputs(
+        self, joinables: Iterable[Any], even_batches: bool | None = None
+    ) -> Iterator[None]:
+        """Prepared loaders keep the processes in step anyway; this only sets `even_batches`."""
+        sources = [loader._source for loader in self._dataloaders]
+        earlier = [source.even for source in sources]
+        for source in sources if even_batches is not None else ():
+            source.even = bool(even_batches)
+        try:
+            yield
+        finally:
+            for source, even in zip(sources, earlier, strict=True):
+                source.even = even
+
+    def autocast(
+        self, autocast_handler: AutocastKwargs | None = None
+    ) -> AbstractContextManager[Any]:
+        if not self.native_amp:
+            return contextlib.nullcontext()
+        handler = autocast_handler or self.autocast_handler
+        return models.autocast(self.mixed_precision, self.device, handler)
+
+    def unscale_gradients(self, optimizer: Any = None) -> None:
+        """Under fp16, take the loss scale out of the gradients. Doing so twice is harmless."""
+        if self.scaler is None or not self.scaler.is_enabled():
+            return
+        given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+        for one in self._optimizers if optimizer is None else given:
+            plain = getattr(one, "optimizer", one)
+            if self.scaler._per_optimizer_states[id(plain)]["stage"].name == "READY":
+                self.scaler.unscale_(plain)
+
+    def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
+        """Returns the norm before clipping. DeepSpeed has clipped already, by its own config."""
+        if self.deepspeed_plugin is not None:
+            return self._deepspeed and self._deepspeed.get_global_grad_norm()
+        chosen = self._unscaled(parameters)
+        found = [parameter.grad for parameter in chosen if parameter.grad is not None]
+        if any(hasattr(gradient, "full_tensor") for gradient in found):
+            with rounds.together().guarded("clip_grad_norm_"):
+                norm = torch.nn.utils.clip_grad_norm_(chosen, max_norm, norm_type)
+                return norm.full_tensor()  # type: ignore[attr-defined]
+        if norm_type != 2 or not found or not all(gradient.is_cpu for gradient in found):
+            return torch.nn.utils.clip_grad_norm_(chosen, max_norm, norm_type)
+        stored = gradients.of(chosen)
+        size = float(gradients.norm(stored, found[0].device))
+        if not size + 1e-6 <= max_norm:
+            gradients.scale(stored, max_norm / (size + 1e-6))
+        return torch.tensor(size, dtype=found[0].real.dtype)
+
+    def clip_grad_value_(self, parameters: Any, clip_value: float) -> None:
+        if self.deepspeed_plugin is not None:
+            raise refusal(
+                "clip_grad_value_ under DeepSpeed", "Set gradient_clipping in its config."
+            )
+        for gradient in gradients.of(self._unscaled(parameters)):
+            gradient.clamp_(-clip_value, clip_value)
+
+    def _unscaled(self, parameters: Any) -> list[Any]:
+        chosen = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        if self.scaler is not None:
+            # Only their own optimizers: another's gradients may be yet to come.
+            wanted = set(map(id, chosen))
+            for optimizer in self._optimizers:
+                if any(
+                    id(p) in wanted for group in optimizer.param_groups for p in group["params"]
+                ):
+                    self.unscale_gradients(optimizer)
+        return chosen
+
+    @property
+    def optimizer_step_was_skipped(self) -> bool:
+        return any(optimizer.step_was_skipped for optimizer in self._optimizers)
+
+    def maybe_context_parallel(
+        self, buffers: Any = None, buffer_seq_dims: Any = None, no_restore_buffers: Any = None
+    ) -> AbstractContextManager[None]:
+        """Context parallelism cannot be switched on, so the block runs as it is."""
+        return contextlib.nullcontext()
+
+    def lomo_backward(self, loss: Tensor, learning_rate: float) -> NoReturn:
+        raise refusal("The LOMO optimizer")
+
+    def deepspeed_ulysses_dl_adapter(self, dl: Any, model: Any) -> NoReturn:
+        raise refusal("Sequence parallelism")

@@ -1,0 +1,62 @@
+"""Launching a function instead of a script."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from paceline.compat import environment, serving
+from paceline.compat.constants import PrecisionType, member
+from paceline.compat.unsupported import refusal
+from paceline.launching.calling import results_of
+from paceline.launching.job import Job
+from paceline.launching.pickling import Pickled
+
+
+def notebook_launcher(
+    function: Callable[..., Any],
+    args: Sequence[Any] = (),
+    num_processes: int | None = None,
+    mixed_precision: str = "no",
+    use_port: str = "29500",
+    master_addr: str = "127.0.0.1",
+    node_rank: int = 0,
+    num_nodes: int = 1,
+    rdzv_backend: str = "static",
+    rdzv_endpoint: str = "",
+    rdzv_conf: Any = None,
+    rdzv_id: str = "none",
+    max_restarts: int = 0,
+    monitor_interval: float = 0.1,
+    log_line_prefix_template: str | None = None,
+) -> None:
+    """Call `function(*args)` on `num_processes` processes of this machine; one is this process."""
+    if rdzv_endpoint or rdzv_conf or log_line_prefix_template:
+        raise refusal("rdzv_endpoint, rdzv_conf or log_line_prefix_template", "Leave it out.")
+    precision = member(PrecisionType, mixed_precision, "mixed_precision")
+    with environment.patch_environment(accelerate_mixed_precision=precision):
+        if num_processes == 1 and num_nodes == 1:
+            function(*args)
+            return
+        several: dict[str, Any] = {}
+        if num_nodes > 1:
+            several = {"machines": num_nodes, "machine_rank": node_rank, "address": master_addr}
+            several["port"] = int(use_port)
+        _run(function, args, processes=num_processes, restarts=max_restarts, **several)
+
+
+def debug_launcher(
+    function: Callable[..., Any], args: Sequence[Any] = (), num_processes: int = 2
+) -> None:
+    """Call `function(*args)` on several CPU processes."""
+    with environment.patch_environment(accelerate_use_cpu="true", accelerate_mixed_precision="no"):
+        _run(function, args, processes=num_processes)
+
+
+def _run(function: Callable[..., Any], args: Sequence[Any], **options: Any) -> None:
+    call = Pickled(_without_result, functools.partial(function, *args))
+    setup = serving.install if serving.is_installed() else None
+    results_of(Job(function=call, setup=setup, **options))
+
+
+def _without_result(function: Callable[[], Any]) -> None:
+    function()  # What it returns, often a model, need not be picklable.

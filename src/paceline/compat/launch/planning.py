@@ -1,0 +1,108 @@
+"""From launch options to a job and the variables that its processes get."""
+
+import functools
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from paceline.compat.launch.options import OPTIONS
+from paceline.compat.serving import install
+from paceline.launching.job import Job
+
+_STRATEGIES = {"use_fsdp": "FSDP", "use_deepspeed": "DEEPSPEED"}
+_SECTION_FLAGS = {"fsdp_config": "use_fsdp", "deepspeed_config": "use_deepspeed"}
+_FOR_ANY_STRATEGY = "gradient_accumulation_steps"
+_LAUNCHER_VARIABLE = re.compile(
+    r"((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_\w+"
+)
+
+
+@dataclass(frozen=True)
+class Plan:
+    job: Job
+    variables: dict[str, str]
+    notices: list[str]
+
+
+def plan(
+    from_file: dict[str, Any], flags: dict[str, Any], command: Sequence[str], is_module: bool
+) -> Plan:
+    """Flags win over the file. Raises ValueError."""
+    chosen, notices = _merge(from_file, flags)
+    machines, total = chosen.get("num_machines", 1), chosen.get("num_processes")
+    devices = chosen.get("gpu_ids", "all")
+    if total is None and chosen.get("cpu"):
+        total = machines
+    if machines < 1 or (total is not None and (total < 1 or total % machines)):
+        raise ValueError(
+            f"num_processes={total} and num_machines={machines}: num_processes counts the "
+            "processes of all machines, and each machine gets equally many, at least one."
+        )
+    variables = {
+        variable: str(value).lower() if isinstance(value, bool) else str(value)
+        for name, value in chosen.items()
+        if (variable := OPTIONS[name].variable)
+    }
+    if devices.lower() != "all":
+        variables["CUDA_VISIBLE_DEVICES"] = devices
+    if chosen.get("enable_cpu_affinity"):
+        notices.append("enable_cpu_affinity has no effect: processes are not bound to cores.")
+    if (path := chosen.get("deepspeed_config_file")) and not os.path.isfile(path):
+        raise ValueError(f"There is no deepspeed_config_file {path!r} in {os.getcwd()}.")
+    connected = machines > 1 or any(chosen.get(flag) for flag in _STRATEGIES)
+    several: dict[str, Any] = {}
+    if machines > 1:
+        several["machines"] = machines
+        several["machine_rank"] = chosen.get("machine_rank")
+        several["address"] = chosen.get("main_process_ip")
+    job = Job(
+        script=None if is_module else command[0],
+        module=command[0] if is_module else None,
+        arguments=tuple(command[1:]),
+        processes=total and total // machines,
+        port=chosen.get("main_process_port") or None,
+        restarts=chosen.get("max_restarts", 0),
+        setup=functools.partial(set_up_process, connected),
+        **several,
+    )
+    return Plan(job, variables, notices)
+
+
+def _merge(from_file: dict[str, Any], flags: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    from_file = dict(from_file)
+    kind = from_file.pop("distributed_type", "NO")
+    modes = [name for name in ("multi_gpu", *_STRATEGIES) if flags.get(name)]
+    if len(modes) > 1 or (flags.get("cpu") and flags.get("multi_gpu")):
+        named = " and ".join(f"--{name}" for name in (modes if len(modes) > 1 else ["cpu", *modes]))
+        raise ValueError(f"{named} exclude each other. Keep one.")
+    if not modes:
+        from_file |= {flag: True for flag, name in _STRATEGIES.items() if name == kind}
+    if kind == "MULTI_CPU":
+        from_file["cpu"] = True
+    if flags.get("multi_gpu"):
+        from_file.pop("cpu", None)
+    if any(OPTIONS[name].section == "parallelism_config" for name in from_file | flags):
+        from_file["use_parallelism_config"] = True
+    notices = []
+    for section, flag in _SECTION_FLAGS.items():
+        if (from_file | flags).get(flag):
+            continue
+        names = {name for name, option in OPTIONS.items() if option.section == section}
+        if strays := sorted(names & flags.keys() - {_FOR_ANY_STRATEGY}):
+            raise ValueError(f"--{strays[0]} has no effect without --{flag}. Add it, or neither.")
+        if names & from_file.keys() - {_FOR_ANY_STRATEGY}:
+            notices.append(
+                f"The file's {section} is not used, as this is no {_STRATEGIES[flag]} job."
+            )
+            from_file = {name: value for name, value in from_file.items() if name not in names}
+    return from_file | flags, notices
+
+
+def set_up_process(connected: bool) -> None:
+    """As under Accelerate, a lone process is a plain one, unless its strategy needs a connection."""
+    install()
+    if not connected and os.environ["WORLD_SIZE"] == "1":
+        for name in list(filter(_LAUNCHER_VARIABLE.fullmatch, os.environ)):
+            del os.environ[name]

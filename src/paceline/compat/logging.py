@@ -1,0 +1,52 @@
+"""A logger that speaks on the main process only, unless told otherwise."""
+
+import logging
+from typing import Any
+
+from paceline.compat import environment, rounds
+from paceline.group.startup import started_world
+
+
+class MultiProcessAdapter(logging.LoggerAdapter[logging.Logger]):
+    """Each call also takes `main_process_only` and `in_order`; every process makes an ordered one."""
+
+    def __init__(self, logger: logging.Logger, extra: Any = None) -> None:
+        super().__init__(logger, extra)
+        self._warned: set[str] = set()
+
+    def log(self, level: int, msg: object, *args: object, **kwargs: Any) -> None:
+        main_only = kwargs.pop("main_process_only", True)
+        in_order = kwargs.pop("in_order", False)
+        kwargs["stacklevel"] = kwargs.get("stacklevel", 1) + 1
+        world = started_world()
+        rank, size = (world.rank, world.size) if world else (0, 1)
+        in_turns = in_order and not main_only and size > 1
+        if not main_only:
+            msg = f"[RANK {rank}] {msg}"
+        for turn in range(size) if in_turns else [0 if main_only else rank]:
+            if turn == rank:
+                self.logger.log(level, msg, *args, **kwargs)
+            if in_turns:
+                rounds.together().barrier("logging in order")
+
+    def warning_once(self, *args: Any, **kwargs: Any) -> None:
+        if repr(args) not in self._warned:
+            self._warned.add(repr(args))
+            self.warning(*args, **{"stacklevel": 2} | kwargs)
+
+
+def get_logger(name: str, log_level: str | None = None) -> MultiProcessAdapter:
+    logger = logging.getLogger(name)
+    if level := log_level or environment.text("ACCELERATE_LOG_LEVEL"):
+        logger.setLevel(level.upper())
+        logger.root.setLevel(level.upper())
+    return MultiProcessAdapter(logger, {})
+
+
+def tqdm(*args: Any, main_process_only: bool = True, **kwargs: Any) -> Any:
+    """A progress bar that shows once on each machine."""
+    from tqdm.auto import tqdm as bar
+
+    if main_process_only and not rounds.world().node.is_main:
+        kwargs["disable"] = True
+    return bar(*args, **kwargs)

@@ -1,0 +1,212 @@
+"""Averaging a prepared model's gradients, by driving one of the engine's back ends.
+
+Accelerate's scripts run the backward pass themselves, so the back end is entered around
+`accelerator.backward`. A bare `loss.backward()` is noticed by hooks on the model's outputs.
+"""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paceline.compat import rounds
+from paceline.data.moving import map_tensors
+from paceline.engine.backend import Backend
+from paceline.engine.placing import follow_main, saved_buffers
+
+ATTRIBUTE = "_paceline_reduction"
+
+
+class Reduction(ABC):
+    def __init__(self, backend: Backend, on_forward: Callable[["Reduction"], None]) -> None:
+        self.backend = backend
+        self.syncs = True
+        self._on_forward = on_forward
+        self._is_driven = False
+        self._bare_pass: contextlib.ExitStack | None = None
+
+    @property
+    def trains(self) -> bool:
+        return any(parameter.requires_grad for parameter in self.backend.parameters)
+
+    @contextlib.contextmanager
+    def syncing(self, wanted: bool) -> Iterator[None]:
+        earlier, self.syncs = self.syncs, wanted
+        try:
+            yield
+        finally:
+            self.syncs = earlier
+
+    @contextlib.contextmanager
+    def around_backward(self, is_only_model: bool) -> Iterator[None]:
+        self._is_driven = True
+        try:
+            with self._reducing(is_only_model):
+                yield
+        finally:
+            self._is_driven = False
+
+    def watch(self, output: Any) -> None:
+        """Called with what the model returns."""
+        if torch.is_grad_enabled() and torch._C._current_graph_task_id() == -1:
+            self._on_forward(self)
+            self._bare_pass = None  # One that raised was never closed.
+            map_tensors(self._watch_tensor, output)
+
+    def _watch_tensor(self, part: Any) -> Any:
+        if isinstance(part, Tensor) and part.grad_fn is not None:
+            part.register_hook(self._on_gradient)
+        return part
+
+    def _on_gradient(self, gradient: Tensor | None) -> Tensor | None:
+        if self._is_driven:
+            return None
+        if self._bare_pass is None:
+            rounds.together()
+            self._bare_pass = contextlib.ExitStack()
+            self._bare_pass.enter_context(self._reducing(True))
+            torch.autograd.Variable._execution_engine.queue_callback(self._end_bare_pass)
+        is_idle = self.backend.link.rank in rounds.idle_ranks()
+        return torch.zeros_like(gradient) if is_idle and gradient is not None else None
+
+    def _end_bare_pass(self) -> None:
+        stack, self._bare_pass = self._bare_pass, None
+        if stack is not None:
+            stack.close()
+
+    def _finish(self, factor: float, used: list[bool]) -> None:
+        """A parameter that no process has used is left without a gradient."""
+        backend, link = self.backend, self.backend.link
+        pairs = zip(used, backend.parameters, strict=True)
+        with link.agreed(
+            "backward", any(p.requires_grad and not mine for mine, p in pairs)
+        ) as gaps:
+            backend.wait()
+        if gaps:
+            used = list(map(any, zip(*link.all_gather("backward", used), strict=True)))
+        backend.finish(factor, lambda: used)
+
+    @abstractmethod
+    def _reducing(self, is_only_model: bool) -> contextlib.AbstractContextManager[None]: ...
+
+
+class Replicas(Reduction):
+    """Without a sync, gradients just add up in `.grad`. A sync averages whatever is there."""
+
+    broadcasts_buffers = True
+    _has_unsynced = False
+
+    @contextlib.contextmanager
+    def _reducing(self, is_only_model: bool) -> Iterator[None]:
+        if self.syncs and is_only_model:
+            with self._averaging():
+                yield
+            return
+        # Which of several models the pass reaches is known only afterwards.
+        before = None if is_only_model else self._marks()
+        yield
+        self._has_unsynced |= before is None or before != self._marks()
+        if self.syncs:
+            with self.backend.link.agreed("backward", self._has_unsynced) as anywhere:
+                pass
+            if anywhere:
+                with self._averaging():
+                    pass
+
+    def _marks(self) -> list[tuple[int, int] | None]:
+        gradients = (parameter.grad for parameter in self.backend.parameters)
+        return [None if one is None else (id(one), one._version) for one in gradients]
+
+    @contextlib.contextmanager
+    def _averaging(self) -> Iterator[None]:
+        backend = self.backend
+        # `begin` would set these aside as summed already, and they may be this process's own.
+        held = [(p, p.grad) for p in backend.parameters if p.grad is not None]
+        for parameter, _ in held:
+            parameter.grad = None
+        backend.begin()
+        for parameter, gradient in held:
+            parameter.grad = gradient
+        with backend.link.guarded("the gradient reduction in backward"), backend.reducing(True):
+            yield
+        had = {id(parameter) for parameter, _ in held}
+        pairs = zip(backend.used(), backend.parameters, strict=True)
+        self._finish(1 / backend.link.size, [used or id(p) in had for used, p in pairs])
+        self._has_unsynced = False
+        if self.broadcasts_buffers and (buffers := [b for _, b in saved_buffers(backend.model)]):
+            with backend.link.guarded("the sending of the main process's buffers"):
+                follow_main(backend.link, buffers)
+
+
+class Shards(Reduction):
+    def __init__(self, backend: Backend, on_forward: Callable[[Reduction], None]) -> None:
+        super().__init__(backend, on_forward)
+        root: Any = vars(backend)["_holder"]
+        for module in root.modules():
+            if hasattr(module, "set_gradient_divide_factor"):
+                module.set_gradient_divide_factor(float(backend.link.size))
+        for module in backend.model.modules():
+            if module is backend.model or hasattr(module, "set_gradient_divide_factor"):
+                module.register_forward_pre_hook(fetch_idle, prepend=True)
+        backend.model.register_forward_hook(lambda _, __, output: self.watch(output))
+        vars(backend.model)[ATTRIBUTE] = self
+
+    @contextlib.contextmanager
+    def _reducing(self, is_only_model: bool) -> Iterator[None]:
+        with self.backend.link.guarded("backward"), self.backend.reducing(self.syncs):
+            yield
+        if self.syncs:
+            self._finish(1.0, self.backend.used())
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def fetch_idle(module: nn.Module, arguments: Any) -> None:
+    rounds.together()
+
+
+class Replicated(nn.parallel.DistributedDataParallel):
+    """What `prepare` returns under DDP: `module` is the model, as scripts expect.
+
+    It is a DistributedDataParallel to `isinstance` alone; none of that class's machinery starts.
+    """
+
+    def __init__(self, module: nn.Module, reduction: Replicas) -> None:
+        nn.Module.__init__(self)
+        self.module = module
+        self.training = module.training
+        vars(self)[ATTRIBUTE] = reduction
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        output = self.module(*args, **kwargs)
+        if (reduction := vars(self).get(ATTRIBUTE)) is not None:
+            reduction.watch(output)
+        return output
+
+    def no_sync(self) -> Any:
+        return vars(self)[ATTRIBUTE].syncing(False)
+
+    def train(self, mode: bool = True) -> Any:
+        return nn.Module.train(self, mode)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or name == "module":
+                raise
+        return getattr(self.module, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, such as an EMA, takes no part in training."""
+        return {name: value for name, value in vars(self).items() if name != ATTRIBUTE}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        nn.Module.__setstate__(self, state)
+
+
+def reduction_of(model: Any) -> Reduction | None:
+    found = getattr(model, ATTRIBUTE, None)
+    return found if isinstance(found, Reduction) else None

@@ -1,0 +1,275 @@
+"""Accelerate's state objects.
+
+There, all instances of each class are one. Here only the processes are shared: an `Accelerator`
+has its own `AcceleratorState` and `GradientState`, and one built without arguments shows the
+newest `Accelerator`'s.
+"""
+
+from datetime import timedelta
+from typing import Any, ClassVar
+
+import torch
+
+from paceline.compat import environment, rounds
+from paceline.compat.constants import DistributedType, PrecisionType, member
+from paceline.compat.deepspeed_plugin import DeepSpeedPlugin
+from paceline.compat.fsdp_plugin import FullyShardedDataParallelPlugin
+from paceline.compat.processes import Processes
+from paceline.compat.settings import (
+    GradientAccumulationPlugin,
+    ParallelismConfig,
+    TorchDynamoPlugin,
+)
+from paceline.compat.unsupported import refusal
+from paceline.group import Group, init
+from paceline.group.group import link_of
+from paceline.group.startup import started_world
+
+_TIMEOUT = timedelta(minutes=30)
+
+
+class PartialState(Processes):
+    """The processes. It holds plain values only, because Trainer pickles it."""
+
+    _shared_state: ClassVar[dict[str, Any]] = {}
+    backend: str | None
+
+    def __init__(self, cpu: bool = False, **kwargs: Any) -> None:
+        if not self._shared_state:
+            self._shared_state.update(_describe(_connect(cpu, **kwargs), cpu))
+        elif cpu:
+            init(device="cpu")  # Raises if the process is on another device already.
+        vars(self).update(PartialState._shared_state)
+
+    @staticmethod
+    def _reset_state() -> None:
+        """The connection stays, so the next `PartialState` finds the same processes."""
+        PartialState._shared_state.clear()
+
+    @property
+    def initialized(self) -> bool:
+        return True
+
+    @property
+    def default_device(self) -> torch.device:
+        return torch.device(self.device.type)
+
+    def set_device(self) -> None:
+        """Nothing is left to do: connecting chose the device."""
+
+    def destroy_process_group(self, group: Any = None) -> None:
+        """End a group of the script's own. The job's connection closes when the process exits."""
+        if group is not None and group is not torch.distributed.group.WORLD:
+            torch.distributed.destroy_process_group(group)
+
+    def __repr__(self) -> str:
+        backend = f"  Backend: {self.backend}" if self.backend else ""
+        return (
+            f"Distributed environment: {self.distributed_type}{backend}\n"
+            f"Num processes: {self.num_processes}\n"
+            f"Process index: {self.process_index}\n"
+            f"Local process index: {self.local_process_index}\n"
+            f"Device: {self.device}\n"
+        )
+
+
+def _connect(
+    cpu: bool,
+    backend: str | None = None,
+    timeout: timedelta | None = None,
+    init_method: str | None = None,
+    **others: Any,
+) -> Group:
+    if init_method not in (None, "env://"):
+        others["init_method"] = init_method
+    if others:
+        raise refusal(
+            f"Connecting with {others}",
+            "Call torch.distributed.init_process_group first; its connection is adopted.",
+        )
+    cpu = cpu or environment.flag("ACCELERATE_USE_CPU")
+    device = "cpu" if cpu else environment.text("ACCELERATE_TORCH_DEVICE")
+    # The device's own back end is the default, and InitProcessGroupKwargs names NCCL unasked.
+    if backend == "nccl" or (backend == "gloo" and cpu):
+        backend = None
+    if started_world() is not None:
+        return init(device=device, backend=backend)
+    return init(device=device, backend=backend, timeout=(timeout or _TIMEOUT).total_seconds())
+
+
+def _describe(world: Group, cpu: bool) -> dict[str, Any]:
+    kind, backend = DistributedType.NO, None
+    if world.launched:
+        name = "GPU" if world.device.type == "cuda" else world.device.type.upper()
+        kind = DistributedType.__members__.get(f"MULTI_{name}", kind)
+        backend = link_of(world).connection.backend.rpartition(":")[2]
+    if environment.flag("ACCELERATE_USE_DEEPSPEED"):
+        kind = DistributedType.DEEPSPEED
+    return {
+        "_cpu": cpu,
+        "backend": backend,
+        "device": world.device if world.launched else torch.device(world.device.type),
+        "debug": environment.flag("ACCELERATE_DEBUG_MODE"),
+        "distributed_type": kind,
+        "num_processes": world.size,
+        "process_index": world.rank,
+        "local_process_index": world.local_rank,
+        "fork_launched": False,
+    }
+
+
+class AcceleratorState(PartialState):
+    """The processes, the precision and the plugins."""
+
+    _shared_state: ClassVar[dict[str, Any]] = {}
+
+    def __init__(
+        self,
+        mixed_precision: str | None = None,
+        cpu: bool = False,
+        dynamo_plugin: TorchDynamoPlugin | None = None,
+        deepspeed_plugin: DeepSpeedPlugin | dict[str, DeepSpeedPlugin] | None = None,
+        fsdp_plugin: FullyShardedDataParallelPlugin | None = None,
+        torch_tp_plugin: Any = None,
+        megatron_lm_plugin: Any = None,
+        parallelism_config: ParallelismConfig | None = None,
+        _from_accelerator: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        if self._shared_state and not _from_accelerator:
+            vars(self).update(self._shared_state)
+            return
+        if torch_tp_plugin is not None:
+            raise refusal("torch_tp_plugin")
+        if megatron_lm_plugin is not None or environment.flag("ACCELERATE_USE_MEGATRON_LM"):
+            raise refusal("megatron_lm_plugin", "Use paceline.Engine with paceline.Megatron.")
+        if deepspeed_plugin is None and environment.flag("ACCELERATE_USE_DEEPSPEED"):
+            deepspeed_plugin = DeepSpeedPlugin()
+        if fsdp_plugin is None and environment.flag("ACCELERATE_USE_FSDP"):
+            fsdp_plugin = FullyShardedDataParallelPlugin()
+        if parallelism_config is None and environment.flag("ACCELERATE_USE_PARALLELISM_CONFIG"):
+            parallelism_config = ParallelismConfig()
+        if deepspeed_plugin is not None and fsdp_plugin is not None:
+            raise ValueError(
+                "Both FSDP and DeepSpeed are asked for, by plugins or by the launch settings, "
+                "and they exclude each other. Keep one."
+            )
+        precision = mixed_precision or environment.text("ACCELERATE_MIXED_PRECISION") or "no"
+        self.mixed_precision: str = member(PrecisionType, precision, "mixed_precision").value
+        vars(self).update(vars(PartialState(cpu, **kwargs)))
+        self.dynamo_plugin = dynamo_plugin or TorchDynamoPlugin()
+        self.fsdp_plugin = fsdp_plugin
+        self.deepspeed_plugins = deepspeed_plugin
+        self.parallelism_config = parallelism_config
+        self.torch_tp_plugin = self.device_mesh = None
+        if parallelism_config is not None:
+            parallelism_config.check(self.num_processes, sharded=fsdp_plugin is not None)
+        if fsdp_plugin is not None:
+            self.distributed_type = DistributedType.FSDP
+        if deepspeed_plugin is not None:
+            self.distributed_type = DistributedType.DEEPSPEED
+            self._adopt_deepspeed()
+        self._shared_state.clear()
+        self._shared_state.update(vars(self))
+
+    def _adopt_deepspeed(self) -> None:
+        first, *_ = plugins = list(self._named_plugins().values())
+        for plugin in plugins:
+            plugin.set_mixed_precision(self.mixed_precision)
+            plugin.selected = plugin is first
+        first.set_deepspeed_weakref()
+        self.mixed_precision = first.precision
+
+    def _named_plugins(self) -> dict[str, DeepSpeedPlugin]:
+        plugins = self.deepspeed_plugins
+        return {"": plugins} if isinstance(plugins, DeepSpeedPlugin) else plugins or {}
+
+    @staticmethod
+    def _reset_state(reset_partial_state: bool = False) -> None:
+        AcceleratorState._shared_state.clear()
+        if reset_partial_state:
+            PartialState._reset_state()
+
+    @property
+    def is_fsdp2(self) -> bool:
+        return self.fsdp_plugin is not None and self.fsdp_plugin.fsdp_version == 2
+
+    @property
+    def deepspeed_plugin(self) -> DeepSpeedPlugin | None:
+        plugins = list(self._named_plugins().values())
+        return next((plugin for plugin in plugins if plugin.selected), next(iter(plugins), None))
+
+    def get_deepspeed_plugin(self, name: str) -> DeepSpeedPlugin:
+        return self._named_plugins()[name]
+
+    def select_deepspeed_plugin(self, name: str | None = None) -> None:
+        chosen = self.get_deepspeed_plugin(name or "")
+        for plugin in self._named_plugins().values():
+            plugin.selected = plugin is chosen
+        chosen.set_deepspeed_weakref()
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()}\nMixed precision type: {self.mixed_precision}\n"
+
+
+def get_active_deepspeed_plugin(state: AcceleratorState) -> DeepSpeedPlugin:
+    if state.deepspeed_plugin is None:
+        raise ValueError("DeepSpeed is not in use. Pass a deepspeed_plugin to the Accelerator.")
+    return state.deepspeed_plugin
+
+
+class GradientState:
+    """Whether the present batch ends an accumulation, and where its loader stands."""
+
+    _newest: ClassVar["GradientState | None"] = None
+    sync_gradients: bool
+    plugin_kwargs: dict[str, Any]
+
+    def __init__(
+        self, gradient_accumulation_plugin: GradientAccumulationPlugin | None = None
+    ) -> None:
+        plugin = gradient_accumulation_plugin
+        if plugin is None and GradientState._newest is not None:
+            self.__dict__ = vars(GradientState._newest)
+            return
+        self.sync_gradients = True
+        self.plugin_kwargs = plugin.to_kwargs() if plugin else {}
+        GradientState._newest = self
+
+    @staticmethod
+    def _reset_state() -> None:
+        GradientState._newest = None
+
+    def _set_sync_gradients(self, sync_gradients: bool) -> None:
+        self.sync_gradients = sync_gradients
+
+    @property
+    def num_steps(self) -> int:
+        return int(self.plugin_kwargs.get("num_steps", 1))
+
+    @property
+    def adjust_scheduler(self) -> bool:
+        return bool(self.plugin_kwargs.get("adjust_scheduler", False))
+
+    @property
+    def sync_with_dataloader(self) -> bool:
+        return bool(self.plugin_kwargs.get("sync_with_dataloader", True))
+
+    @property
+    def in_dataloader(self) -> bool:
+        return rounds.current_loop() is not None
+
+    @property
+    def active_dataloader(self) -> Any:
+        return getattr(rounds.current_loop(), "loader", None)
+
+    @property
+    def end_of_dataloader(self) -> bool:
+        loop = rounds.current_loop()
+        return loop is not None and loop.is_last
+
+    @property
+    def remainder(self) -> int:
+        """How many samples of the present round are no padding; -1 if it has none."""
+        loop = rounds.current_loop()
+        return -1 if loop is None or loop.round.keep is None else loop.round.keep

@@ -1,0 +1,141 @@
+"""Functions over the tensors in nested lists, tuples and mappings. None of them communicates."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline.data.moving import map_tensors
+
+
+def is_torch_tensor(tensor: Any) -> bool:
+    return isinstance(tensor, Tensor)
+
+
+def is_namedtuple(data: Any) -> bool:
+    return isinstance(data, tuple) and hasattr(data, "_fields")
+
+
+def honor_type(obj: Any, generator: Iterable[Any]) -> Any:
+    """A list or tuple of `obj`'s own type."""
+    return type(obj)(*generator) if is_namedtuple(obj) else type(obj)(generator)
+
+
+def refill(mapping: Any, items: dict[Any, Any]) -> Any:
+    """A mapping of this one's type and keys, with other values."""
+    if type(mapping) is dict:
+        return items
+    if not isinstance(mapping, MutableMapping):
+        return type(mapping)(items)
+    filled = copy.copy(mapping)
+    for key, value in items.items():
+        filled[key] = value
+    return filled
+
+
+def recursively_apply(
+    func: Callable[..., Any],
+    data: Any,
+    *args: Any,
+    test_type: Callable[[Any], bool] = is_torch_tensor,
+    error_on_other_type: bool = False,
+    **kwargs: Any,
+) -> Any:
+    def visit(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return honor_type(value, [visit(item) for item in value])
+        if isinstance(value, Mapping):
+            return refill(value, {key: visit(item) for key, item in value.items()})
+        if test_type(value):
+            return func(value, *args, **kwargs)
+        if error_on_other_type:
+            raise TypeError(
+                f"Found a {type(value).__name__} where only tensors, and lists, tuples and dicts "
+                "of them, are allowed."
+            )
+        return value
+
+    return visit(data)
+
+
+def leaves(data: Any) -> list[Any]:
+    """Everything that is no list, tuple or mapping, in the order of `recursively_apply`."""
+    if isinstance(data, Mapping):
+        data = list(data.values())
+    if isinstance(data, list | tuple):
+        return [leaf for item in data for leaf in leaves(item)]
+    return [data]
+
+
+def tensors_in(data: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves(data) if isinstance(leaf, Tensor)]
+
+
+def send_to_device(
+    tensor: Any, device: Any, non_blocking: bool = False, skip_keys: Any = None
+) -> Any:
+    """Move everything that has a `to` method, apart from the values under `skip_keys`."""
+    skipped = [skip_keys] if isinstance(skip_keys, str) else skip_keys or []
+    send = functools.partial(
+        send_to_device, device=device, non_blocking=non_blocking, skip_keys=skipped
+    )
+    if skipped and isinstance(tensor, Mapping):
+        moved = {key: item if key in skipped else send(item) for key, item in tensor.items()}
+        return refill(tensor, moved)
+    if skipped and type(tensor) in (list, tuple):
+        return honor_type(tensor, map(send, tensor))
+
+    def move(part: Any) -> Any:
+        is_tensor = isinstance(part, Tensor)
+        return part.to(device, non_blocking=non_blocking) if is_tensor else part.to(device)
+
+    return map_tensors(move, tensor)
+
+
+def find_batch_size(data: Any) -> int:
+    """The length of the first tensor."""
+    found = tensors_in(data)
+    if not found:
+        raise TypeError(f"A {type(data).__name__} without tensors does not tell its batch size.")
+    return len(found[0])
+
+
+def find_device(data: Any) -> torch.device | None:
+    return next((tensor.device for tensor in tensors_in(data)), None)
+
+
+def listify(data: Any) -> Any:
+    return recursively_apply(Tensor.tolist, data)
+
+
+def slice_tensors(
+    data: Any,
+    tensor_slice: slice,
+    process_index: int | None = None,
+    num_processes: int | None = None,
+) -> Any:
+    return recursively_apply(lambda tensor: tensor[tensor_slice], data)
+
+
+def concatenate(data: Sequence[Any], dim: int = 0) -> Any:
+    """Join structures of one shape, tensor by tensor."""
+    first = data[0]
+    if isinstance(first, list | tuple):
+        return honor_type(first, (concatenate(items, dim) for items in zip(*data, strict=True)))
+    if isinstance(first, Mapping):
+        return refill(first, {key: concatenate([item[key] for item in data], dim) for key in first})
+    if not isinstance(first, Tensor):
+        raise TypeError(f"Only tensors can be concatenated, not a {type(first).__name__}.")
+    return torch.cat(list(data), dim)
+
+
+def convert_to_fp32(tensor: Any) -> Any:
+    """With every half-precision tensor in float32."""
+
+    def is_half(value: Any) -> bool:
+        return isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
+
+    return recursively_apply(Tensor.float, tensor, test_type=is_half)

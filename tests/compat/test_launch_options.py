@@ -1,0 +1,135 @@
+import json
+import os
+
+import pytest
+
+from paceline.cli.accelerate import main, read_plan
+
+FSDP_FILE = """\
+compute_environment: LOCAL_MACHINE
+debug: false
+distributed_type: FSDP
+downcast_bf16: 'no'
+fsdp_config:
+  fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP
+  fsdp_offload_params: false
+  fsdp_reshard_after_forward: true
+  fsdp_transformer_layer_cls_to_wrap: ''
+  fsdp_version: 2
+gpu_ids: all
+machine_rank: 1
+main_process_ip: 127.0.0.1
+main_process_port: 1234
+main_training_function: main
+mixed_precision: bf16
+num_machines: 2
+num_processes: 8
+rdzv_backend: static
+same_network: true
+tpu_env: []
+tpu_use_cluster: false
+use_cpu: false
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+    (tmp_path / "train.py").touch()
+
+
+def plan(flags="", text=None, name="config.yaml"):
+    if text is not None:
+        with open(name, "wb") as file:
+            file.write(text if isinstance(text, bytes) else text.encode())
+        flags += f" --config_file {name}"
+    return read_plan([*flags.split(), "train.py", "--num_processes", "9"])
+
+
+def test_a_written_file():
+    found = plan(text=FSDP_FILE)
+    job = found.job
+    assert (job.processes, job.machines, job.machine_rank) == (4, 2, 1)
+    assert (job.address, job.port, job.arguments) == ("127.0.0.1", 1234, ("--num_processes", "9"))
+    assert found.variables == {
+        "ACCELERATE_DEBUG_MODE": "false",
+        "ACCELERATE_MIXED_PRECISION": "bf16",
+        "ACCELERATE_USE_CPU": "false",
+        "ACCELERATE_USE_FSDP": "true",
+        "FSDP_AUTO_WRAP_POLICY": "TRANSFORMER_BASED_WRAP",
+        "FSDP_OFFLOAD_PARAMS": "false",
+        "FSDP_RESHARD_AFTER_FORWARD": "true",
+        "FSDP_VERSION": "2",
+    }
+    assert not found.notices
+
+
+@pytest.mark.parametrize(
+    "edited",
+    [
+        FSDP_FILE.replace("\n", "\r\n").encode("utf-8-sig"),
+        FSDP_FILE.encode("utf-16"),
+        FSDP_FILE.replace("false", "no").replace("true", "Yes").replace("bf16\n", "BF16  # fast\n"),
+        FSDP_FILE.replace(": 8", ": '8'").replace("FSDP\n", "fsdp\n").replace("''", "null"),
+    ],
+)
+def test_an_edited_file_reads_like_a_written_one(edited):
+    found, written = plan(text=edited), plan(text=FSDP_FILE)
+    assert (found.variables, found.job.processes) == (written.variables, written.job.processes)
+
+
+def test_flags_win_in_either_spelling():
+    found = plan("--num-processes 2 --mixed_precision=no --fsdp-offload-params true", FSDP_FILE)
+    assert found.job.processes == 1
+    assert found.variables["ACCELERATE_MIXED_PRECISION"] == "no"
+    assert found.variables["FSDP_OFFLOAD_PARAMS"] == "true"
+
+
+def test_a_flag_changes_the_strategy():
+    found = plan("--use_deepspeed --zero_stage 3", FSDP_FILE)
+    assert not any("FSDP" in name for name in found.variables)
+    assert found.variables["ACCELERATE_DEEPSPEED_ZERO_STAGE"] == "3"
+    assert "fsdp_config is not used" in found.notices[0]
+
+
+def test_the_default_file_may_hold_json():
+    os.makedirs("home/accelerate")
+    with open("home/accelerate/default_config.yaml", "w") as file:
+        json.dump({"distributed_type": "MULTI_CPU", "num_processes": 3, "gpu_ids": [0, 2]}, file)
+    found = plan()
+    assert found.job.processes == 3
+    assert found.variables == {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": "0,2"}
+
+
+def test_cpu_processes_are_all_started():
+    assert plan("--cpu --num_processes 2").job.processes == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "text", "words"),
+    [
+        ("", FSDP_FILE.replace("offload_", "ofload_"), "Did you mean fsdp_offload_params"),
+        ("", FSDP_FILE.replace("  fsdp_version", "fsdp_version"), "belongs under fsdp_config"),
+        ("", "num_procesess: 2", "Did you mean num_processes"),
+        ("", "num_processes: two", "num_processes is 'two': give a number"),
+        ("", "distributed_type: XLA", "does not support"),
+        ("", "megatron_lm_config: {megatron_lm_tp_degree: 2}", "not supported"),
+        ("", "fp8_config: {backend: TE}", "fp8_config.backend is 'TE'"),
+        ("--num_processes 3", FSDP_FILE, "each machine gets equally many"),
+        ("--use_fsdp --use_deepspeed", None, "exclude each other"),
+        ("--zero_stage 2", None, "no effect without --use_deepspeed"),
+        ("--use_deepspeed --deepspeed_config_file gone.json", None, "no deepspeed_config_file"),
+        ("--parallelism_config_tp_size 2", None, "does not support"),
+    ],
+)
+def test_bad_options(flags, text, words):
+    with pytest.raises(ValueError, match=words):
+        plan(flags, text)
+
+
+def test_errors_end_the_command_without_a_traceback(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["launch", "--config_file", "gone.yaml", "train.py"])
+    assert "gone.yaml" in capsys.readouterr().err
+    assert main(["config"]) == 2
