@@ -165,3 +165,32 @@ def test_states_of_another_metric_are_refused():
     assert built["auroc"].compute() == reference(2)["auroc"]
     with pytest.raises(TypeError, match="as they are"):
         metrics.Resumable(metrics.Mean())
+
+
+def test_a_metric_that_sizes_itself_by_the_data_resumes():
+    from torchmetrics.segmentation import MeanIoU
+
+    first, second = torch.randint(2, (2, 2, 4, 3, 5, 5), generator=torch.Generator().manual_seed(0))
+    whole, resumed = MeanIoU(), MeanIoU()
+    whole.update(*first)
+    metrics.Resumable(resumed).load_state_dict(metrics.Resumable(whole).state_dict())
+    for _ in range(2):
+        for metric in whole, resumed:
+            metric.update(*second)
+        assert resumed.compute() == whole.compute()
+        whole.reset(), resumed.reset()
+
+
+def test_a_runner_saves_its_torchmetrics_attributes(tmp_path):
+    from tests.test_runner import Regression, settings
+
+    def runner():
+        made = Regression(settings(tmp_path))
+        made.scores = build()["collection"]
+        return made
+
+    first, second = runner(), runner()
+    feed({"collection": first.scores}, batches(2))
+    first.fit(), second.fit()
+    found = metrics.compute(second.world, {"collection": second.scores})
+    assert_same(found, {"collection": reference(2)["collection"]})
