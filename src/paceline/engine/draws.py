@@ -10,12 +10,12 @@ from paceline.group.randomness import derive_seed
 class Draws:
     """Training and predicting are counted apart, so that neither changes what the other draws."""
 
-    def __init__(self, seed: int, model: nn.Module) -> None:
+    def __init__(self, seed: int, model: nn.Module, shapes: list[tuple[int, ...]]) -> None:
         self.seed = seed
         self.backward_calls = 0
         self.predict_calls = 0
         # A GAN's two engines get the same steps, and must not get the same noise.
-        self._model = derive_seed([name for name, _ in model.named_parameters()], _size(model))
+        self._model = derive_seed([name for name, _ in model.named_parameters()], shapes)
 
     def next_backward(self, seed: int | None) -> int:
         self.backward_calls += 1
@@ -31,7 +31,3 @@ class Draws:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name in self.state_dict():
             setattr(self, name, state[name])
-
-
-def _size(model: nn.Module) -> list[tuple[int, ...]]:
-    return [tuple(parameter.shape) for parameter in model.parameters()]

@@ -72,10 +72,11 @@ class Engine:
             optimizers=optimizers,
             precision=precision,
             compile=compile,
+            clip_norm=clip_norm,
         )
         self._backend = backend = start_backend(strategy, setup, clip_norm=clip_norm)
         seed = backend.everyone.broadcast("Engine", torch.initial_seed())
-        self._draws = draws = Draws(seed, model)
+        self._draws = draws = Draws(seed, model, backend.shapes())
         scale = LossScale(backend.device) if precision == "fp16" else None
         self._companions = Companions(grid)
         self._accumulation = Accumulation(backend, draws, scale)
