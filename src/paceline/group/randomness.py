@@ -59,17 +59,37 @@ class Generators:
     def __enter__(self) -> "Generators":
         device = self._device
         accelerator = device and torch.get_device_module(device).get_rng_state(device)
-        numpy = np.random.get_state(legacy=False)
         cpu = torch.default_generator.get_state()
-        self._saved.append((random.getstate(), numpy, cpu, accelerator))
+        self._saved.append((random.getstate(), _borrow_numpy(), cpu, accelerator))
         return self
 
     def __exit__(self, *_: object) -> None:
         python, numpy, cpu, accelerator = self._saved.pop()
         random.setstate(python)
-        if numpy["bit_generator"] == "MT19937":
-            numpy["state"]["key"] = numpy["state"]["key"].tolist()  # Read 20 times as fast.
-        np.random.set_state(numpy)
+        _give_back_numpy(*numpy)
         torch.default_generator.set_state(cpu)
         if self._device is not None:
             torch.get_device_module(self._device).set_rng_state(accelerator, self._device)
+
+
+# Copying NumPy's state out and back would take longer than all else that the engine adds to a
+# step, so its bit generator is swapped for a spare one instead.
+_spares: list[np.random.BitGenerator] = []
+_QUICK_TO_READ = np.random.PCG64(0)
+
+
+def _borrow_numpy() -> tuple[Any, ...]:
+    own = np.random.get_bit_generator()
+    spare = _spares.pop() if _spares else np.random.MT19937(0)
+    # Normal draws come in pairs, and a swap forgets the second. Only `get_state` shows it.
+    np.random.mtrand._rand._bit_generator = _QUICK_TO_READ
+    state = np.random.get_state(legacy=False)
+    np.random.set_bit_generator(spare)
+    return own, spare, state["gauss"] if state["has_gauss"] else None
+
+
+def _give_back_numpy(own: Any, spare: Any, normal: float | None) -> None:
+    np.random.set_bit_generator(own)
+    _spares.append(spare)
+    if normal is not None:
+        np.random.set_state(own.state | {"has_gauss": 1, "gauss": normal})
