@@ -9,6 +9,7 @@ JSON: each command's seconds, and the ratio of Paceline's median to torchrun's.
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -16,6 +17,8 @@ import tempfile
 import time
 from pathlib import Path
 
+# An installed package has its bytecode, as torch does; the first round writes a checkout's.
+VARIABLES = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
 SCRIPT = """
 import os, sys, time
 import torch
@@ -64,7 +67,7 @@ def seconds_to_first_update(launcher: list[str], source: str) -> float:
         script.write_text(source)
         command = [sys.executable, "-m", *launcher, str(script), stamps]
         started = time.time()
-        ran = subprocess.run(command, capture_output=True, text=True, timeout=300)
+        ran = subprocess.run(command, capture_output=True, text=True, timeout=300, env=VARIABLES)
         if ran.returncode != 0:
             sys.exit(f"{' '.join(command)} failed:\n{ran.stderr}")
         return max(float(stamp.read_text()) for stamp in Path(stamps).iterdir()) - started
