@@ -14,7 +14,7 @@ from paceline.group.channel import as_bytes
 from paceline.group.link import Link
 from paceline.group.randomness import derive_seed
 
-_MESSAGE_BYTES = 1 << 25
+MESSAGE_BYTES = 1 << 25
 
 
 def refuse_differences(link: Link, model: nn.Module, settings: dict[str, Any]) -> None:
@@ -75,7 +75,7 @@ def follow_main(link: Link, tensors: Iterable[Tensor]) -> None:
     """Give `tensors`, on any device, the main process's values, in a few large messages."""
     if link.size == 1:
         return
-    for bundle in _bundles(tensors):
+    for bundle in bundles(tensors, MESSAGE_BYTES):
         parts = [as_bytes(tensor.contiguous()).to(link.connection.device) for tensor in bundle]
         message = torch.cat(parts) if len(parts) > 1 else parts[0]
         link.tensors.broadcast(message)
@@ -85,13 +85,13 @@ def follow_main(link: Link, tensors: Iterable[Tensor]) -> None:
                 tensor.copy_(aligned.view(tensor.dtype).view(tensor.shape))
 
 
-def _bundles(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+def bundles(tensors: Iterable[Tensor], most_bytes: float) -> Iterator[list[Tensor]]:
     bundle: list[Tensor] = []
     size = 0
     for tensor in tensors:
         if tensor.layout is not torch.strided or not tensor.numel():
             continue
-        if bundle and size + tensor.nbytes > _MESSAGE_BYTES:
+        if bundle and size + tensor.nbytes > most_bytes:
             yield bundle
             bundle, size = [], 0
         bundle.append(tensor)

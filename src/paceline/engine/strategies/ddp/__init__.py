@@ -12,6 +12,7 @@ from paceline.engine.strategies.ddp.sharded_optimizer import (
     check_shardable,
 )
 from paceline.engine.strategies.local import Local
+from paceline.engine.strategies.tensor.plan import TensorPlan, check_plan, planned_layers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,12 +24,14 @@ class DDP:
         bucket_mb: how much gradient is sent at a time, while the backward pass goes on.
         shard_optimizer: divide the optimizer's state among the processes (ZeRO-1).
         compression: sum gradients in this dtype, to send less. Its rounding changes the result.
+        tensor_plan: under a grid, the style of each layer to split, or "auto" for the model's own.
     """
 
     sync_each_batch: bool = False
     bucket_mb: float = 25.0
     shard_optimizer: bool = False
     compression: Compression | None = None
+    tensor_plan: TensorPlan = "auto"
 
     def __post_init__(self) -> None:
         for name in ("sync_each_batch", "shard_optimizer"):
@@ -42,6 +45,7 @@ class DDP:
                 f"compression={self.compression!r}: use 'bf16' or 'fp16', or None to send "
                 "gradients as they are."
             )
+        check_plan(self.tensor_plan)
 
     def _backend(self, setup: Setup) -> Backend:
         # On one process too, so that a script that runs there runs on many.
@@ -49,6 +53,17 @@ class DDP:
             check_shardable(setup)
         if self.compression is not None:
             check_compressible(self.compression, setup.model)
+        if layers := planned_layers(self.tensor_plan, setup):
+            for name in ("sync_each_batch", "shard_optimizer", "compression"):
+                if value := getattr(self, name):
+                    raise ValueError(
+                        f"{name}={value!r} does not go with a tensor axis. Leave it out, or to "
+                        "save memory, use FSDP on the same grid."
+                    )
+            # DTensor takes most of a second to import.
+            from paceline.engine.strategies.tensor.split import Split
+
+            return Split(setup, layers, self.bucket_mb * 2**20)
         if setup.group.size == 1:
             return Local(setup)
         kind = ReplicatedWithShardedOptimizers if self.shard_optimizer else Replicated

@@ -7,19 +7,20 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
+from torch.utils.weak import WeakIdKeyDictionary
 
 from paceline.engine import gradients
 from paceline.engine.accelerating import accelerate
-from paceline.engine.backend import Backend, Setup
-from paceline.engine.blocks import repeated_blocks
+from paceline.engine.backend import Setup
 from paceline.engine.optimizers import choose_fastest, sparse_parameters
 from paceline.engine.outcomes import Number
-from paceline.engine.placing import start_from_main
+from paceline.engine.placing import MESSAGE_BYTES, start_from_main
+from paceline.engine.precision import COMPUTE_DTYPES
 from paceline.engine.rebinding import rebinding
+from paceline.engine.strategies.divided import Divided, place_gradients
+from paceline.engine.strategies.fsdp.arranging import axes_for, shard
 from paceline.engine.strategies.fsdp.root import Holder, Root
-from paceline.engine.strategies.fsdp.units import separable
+from paceline.engine.strategies.fsdp.rounding import rounded_by_autocast
 
 if TYPE_CHECKING:
     from paceline.engine.strategies.fsdp import FSDP
@@ -27,39 +28,40 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class FullySharded(Backend):
-    def __init__(self, setup: Setup, strategy: "FSDP") -> None:
+class FullySharded(Divided):
+    def __init__(
+        self, setup: Setup, strategy: "FSDP", units: list[nn.Module], layers: dict[nn.Module, Any]
+    ) -> None:
         super().__init__(setup)
-        accelerate(setup)
         model = setup.model
         if sparse_parameters(model):
             raise ValueError("FSDP cannot shard sparse gradients. Pass sparse=False, or use DDP.")
         self.sync_each_batch = strategy.sync_each_batch
-        start_from_main(self.link, model)
-        mesh = DeviceMesh.from_group(setup.group.process_group, self.device.type)
-        units = separable(model, repeated_blocks(model))
+        axes = axes_for(setup, strategy.shard_over)
+        accelerate(setup)
+        start_from_main(self.everyone, model)
         self._holder: Any = Holder(model)
         with rebinding(model, setup.optimizers):
-            for module in [*units, self._holder]:
-                unit: Any = fully_shard(module, mesh=mesh)
-                # A plain sum: the step's weight divides it later.
-                unit.set_gradient_divide_factor(1.0)
-                unit.set_force_sum_reduction_for_comms(True)
+            self._unsharded = shard([*units, self._holder], layers, axes, strategy)
         self.parameters = list(model.parameters())
         for optimizer in setup.optimizers:
             choose_fastest(optimizer, model)
-        self._root = Root(self.link, self._holder, units)
+        rounded = set() if strategy.gather_float32 else rounded_by_autocast(model)
+        self._root = Root(self.link, self._holder, units, rounded)
         self.roster.has_sharded = True
         self._reached: set[int] = set()
-        self._watched: set[int] = set()
+        self._watched = WeakIdKeyDictionary()
         self._reducing = False
         self._muted = False
-        for group in self._root.groups():
-            group.post_backward = functools.partial(self._after_unit, group, group.post_backward)
+        self._root.internals.align_sums(lambda: self._reducing)
 
     def run(self, call: Callable[[], T]) -> T:
-        self._root.open()
-        return call()
+        self._root.open(COMPUTE_DTYPES.get(self.precision or ""))
+        try:
+            return call()
+        except RuntimeError as error:
+            self._root.explain(error)
+            raise
 
     def begin(self) -> None:
         self._root.release()
@@ -75,7 +77,7 @@ class FullySharded(Backend):
         try:
             yield
         finally:
-            self._reducing = False
+            self._reducing = self._root.awaits_backward = False
             # Another engine's backward pass through this model must not send what is held here.
             self._holder.set_requires_gradient_sync(False)
 
@@ -94,38 +96,31 @@ class FullySharded(Backend):
         finally:
             self._muted = False
 
+    def wait(self) -> None:
+        self.sum_over_data(self._unsharded, MESSAGE_BYTES)
+
     def used(self) -> list[bool]:
         return [id(parameter) in self._reached for parameter in self.parameters]
 
     def abandon(self) -> None:
         self._root.release()
-        if hasattr(self._holder, "reset_iter_state"):
-            self._holder.reset_iter_state()
-        for whole, _ in self._gathered():
-            whole.grad = None
+        self._root.internals.reset()
         super().abandon()
 
-    def grad_norm(self) -> Number:
-        mine = gradients.squared_norm(gradients.of(self.parameters), self.device)
-        total = torch.as_tensor(mine, dtype=torch.float64)
-        self.link.tensors.all_reduce(total)
-        return total.sqrt() if isinstance(mine, Tensor) else total.sqrt().item()
-
     def trainable(self) -> list[Tensor]:
-        return [whole for whole, _ in self._gathered() if whole.requires_grad]
+        return [leaf for leaf, _ in self._leaves()]
 
-    def _gathered(self) -> Iterator[tuple[nn.Parameter, nn.Parameter]]:
-        """Each parameter that has ever been gathered: whole, as autograd sees it, and sharded."""
-        for group in self._root.groups():
-            for record in group.fsdp_params:
-                if hasattr(record, "_unsharded_param"):
-                    yield record._unsharded_param, record.sharded_param
+    def _leaves(self) -> list[tuple[nn.Parameter, nn.Parameter]]:
+        """Each trainable parameter as autograd sees it, and as the optimizer does."""
+        pairs = [*self._root.internals.gathered(), *((p, p) for p in self._unsharded)]
+        return [pair for pair in pairs if pair[0].requires_grad]
 
     def _watch(self) -> None:
-        for whole, sharded in self._gathered():
-            if whole.requires_grad and id(whole) not in self._watched:
-                self._watched.add(id(whole))
-                whole.register_hook(functools.partial(self._on_gradient, id(sharded)))
+        for leaf, stored in self._leaves():
+            if leaf not in self._watched:
+                self._watched[leaf] = True
+                leaf.register_hook(functools.partial(self._on_gradient, id(stored)))
+                place_gradients(leaf)
 
     def _on_gradient(self, sharded: int, gradient: Tensor | None) -> Tensor | None:
         if gradient is not None and self._muted:
@@ -133,13 +128,3 @@ class FullySharded(Backend):
         if gradient is not None:
             self._reached.add(sharded)
         return None
-
-    def _after_unit(self, group: Any, post_backward: Callable[..., None], *unused: Any) -> None:
-        """FSDP sends only the gradients that exist, and these may differ between processes."""
-        if self._reducing and group.reduce_grads:
-            for record in group.fsdp_params:
-                whole = getattr(record, "_unsharded_param", None)
-                held = record.unsharded_accumulated_grad is not None
-                if whole is not None and whole.requires_grad and whole.grad is None and not held:
-                    whole.grad = torch.zeros_like(whole)
-        post_backward(*unused)

@@ -1,0 +1,132 @@
+"""Everything that reaches into torch's FSDP beyond its public methods, for torch 2.11 and later.
+
+A `group` is its record of one unit, and a `record` that of one parameter. A record has the shard,
+and from its first gathering on a whole parameter, which is the one that autograd sees.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
+
+
+class Internals:
+    def __init__(self, root: Any, units: list[Any]) -> None:
+        self._root = root
+        self._state = root._get_fsdp_state()
+        self._states = [module._get_fsdp_state() for module in (root, *units)]
+        self._begun: dict[nn.Module, None] = {}  # The units, in the order that they last began.
+        self._groups = [group for state in self._states for group in _groups_of(state)]
+        self._records = [record for group in self._groups for record in group.fsdp_params]
+
+    def enter(self) -> None:
+        """What calling the root would do before its `forward`."""
+        self._state._pre_forward(self._root, (), {})
+
+    def leave(self, output: Any) -> Any:
+        return self._state._post_forward(self._root, (), output)
+
+    def note_start(self, unit: nn.Module) -> None:
+        self._begun.pop(unit, None)
+        self._begun[unit] = None
+
+    def gathered(self) -> Iterator[tuple[nn.Parameter, nn.Parameter]]:
+        """Each parameter that has been gathered before: whole, and sharded."""
+        for record in self._records:
+            if (whole := _whole(record)) is not None:
+                yield whole, record.sharded_param
+
+    def holds_gradients(self) -> bool:
+        held = any(record.unsharded_accumulated_grad is not None for record in self._records)
+        return held or any(whole.grad is not None for whole, _ in self.gathered())
+
+    def gather_as(self, dtype: torch.dtype | None, chosen: set[nn.Parameter]) -> None:
+        """Gather the `chosen` shards in `dtype` from now on. Nothing may be gathered or held."""
+        self._state._lazy_init()  # It sets every record's dtype, once.
+        for record in (record for record in self._records if record.sharded_param in chosen):
+            record.param_dtype = dtype
+            record.all_gather_outputs = []
+            vars(record).pop("_unsharded_param", None)
+
+    def align_sums(self, is_own: Callable[[], bool]) -> None:
+        """Make every process send the same gradients, in the same order.
+
+        `is_own()` says whether the running backward pass is for this model's gradients.
+        """
+        for state in self._states:
+            end = state._root_post_backward_final_callback
+            state._root_post_backward_final_callback = functools.partial(self._end_backward, end)
+        for group in self._groups:
+            group.post_backward = functools.partial(_after_unit, group, group.post_backward, is_own)
+
+    def forget_order(self) -> None:
+        """FSDP empties these after a backward pass only; a long prediction would pile them up."""
+        getattr(self._state._comm_ctx, "post_forward_order", []).clear()
+        for group in self._groups:
+            group._post_forward_indices.clear()
+
+    def reset(self) -> None:
+        """After an error, wherever in a pass it came."""
+        if self._state._is_root is None:  # It has never run.
+            return
+        if hasattr(self._root, "reset_iter_state"):
+            self._root.reset_iter_state()
+        else:
+            self._reset_by_hand()
+        for record in self._records:
+            record.unsharded_accumulated_grad = None
+        for whole, _ in self.gathered():
+            whole.grad = None
+
+    def _end_backward(self, end: Callable[[], None]) -> None:
+        """A unit whose input needs no gradient waits until now, and that may differ by batch."""
+        for unit in reversed(self._begun):
+            for group in _groups_of(unit._get_fsdp_state()):  # type: ignore[operator]
+                if group._training_state == TrainingState.PRE_BACKWARD:
+                    group.post_backward()
+        end()
+
+    def _reset_by_hand(self) -> None:
+        """For the versions of torch that have no method for it."""
+        for state in self._states:
+            state._training_state = TrainingState.IDLE
+        for group in self._groups:
+            group._training_state = TrainingState.IDLE
+            group.finalize_backward()  # It waits for whatever is under way.
+            group.reshard()
+        self._state._state_ctx.iter_forward_root = None
+        self._state._state_ctx.post_backward_final_callback_queued = False
+        self.forget_order()
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def _groups_of(state: Any) -> list[Any]:
+    if hasattr(state, "_fsdp_param_groups"):
+        return list(state._fsdp_param_groups)
+    return [] if state._fsdp_param_group is None else [state._fsdp_param_group]
+
+
+def _whole(record: Any) -> Any:
+    return getattr(record, "_unsharded_param", None)
+
+
+def _after_unit(
+    group: Any, post_backward: Callable[..., None], is_own: Callable[[], bool], *unused: Any
+) -> None:
+    for record in group.fsdp_params:
+        if (whole := _whole(record)) is None:
+            continue
+        held, dtype = record.unsharded_accumulated_grad, record.sharded_param.dtype
+        if whole.grad is None:
+            # FSDP sends only the gradients that exist, and these may differ between processes.
+            if held is None and whole.requires_grad and group.reduce_grads and is_own():
+                record.unsharded_accumulated_grad = torch.zeros_like(whole, dtype=dtype)
+        elif held is None and whole.dtype != dtype:  # Sums are not rounded, as weights were.
+            record.unsharded_accumulated_grad, whole.grad = whole.grad.to(dtype), None
+    post_backward(*unused)
