@@ -45,10 +45,10 @@ def initialize(group: Group, holder: Holder, config: dict[str, Any], trained: li
     """DeepSpeed's engine. Its optimizer holds `trained` to be laid out, and is never stepped."""
     deepspeed, dtype = connect(group), weights_dtype(config)
     with device_named(group.device):
-        for parameter in holder.parameters():
-            if parameter.is_floating_point() and not is_partitioned(parameter):
-                parameter.data = parameter.data.to(dtype)
         if stage_of(config) == 3:  # A tensor at a time: the whole may not fit on the device.
+            for parameter in holder.parameters():
+                if parameter.is_floating_point() and not is_partitioned(parameter):
+                    vars(parameter)["_ds_zero_init_dtype"] = dtype
             deepspeed.zero.Init(module=holder, config_dict_or_path=config, dtype=dtype)
         place(holder, [], group.device)
         optimizer = torch.optim.Adam(trained) if trained else None

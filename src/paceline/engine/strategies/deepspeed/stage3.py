@@ -7,14 +7,13 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from paceline.engine.backend import Setup
 from paceline.engine.loss import Loss
-from paceline.engine.strategies.deepspeed.fragments import Fragment
 from paceline.engine.strategies.deepspeed.library import whole_shape
 from paceline.engine.strategies.deepspeed.root import Root
-from paceline.engine.strategies.deepspeed.zero import Zero
+from paceline.engine.strategies.deepspeed.zero import Fragment, Zero
 
 T = TypeVar("T")
 
@@ -29,9 +28,6 @@ class PartitionedWeights(Zero):
         self._root = Root(self.link, self._engine.module, self._gatherer)
         self.roster.has_sharded |= self.link.size > 1
         self._muted = False
-        for parameter in self.model.parameters():
-            if parameter not in self._fragments:
-                self._fragments[parameter] = self._fragment(parameter, parameter.ds_tensor.data)  # type: ignore[attr-defined]
         for parameter in self._trained:
             parameter.register_hook(functools.partial(self._on_gradient, parameter))
 
@@ -66,20 +62,22 @@ class PartitionedWeights(Zero):
             self._reached.add(parameter)
         return None
 
-    def _find_masters(self) -> dict[Tensor, Fragment]:
+    def _find_fragments(self) -> dict[Tensor, Fragment]:
         flats = self._zero.fp32_partitioned_groups_flat if self._trained else []
-        return {p: self._fragment(p, part) for p, part in self._parts([f.data for f in flats])}
+        padded = {parameter: vars(parameter)["ds_tensor"] for parameter in self._frozen}
+        padded.update(self._shares(flats))
+        return {p: self._fragment(p, share.data) for p, share in padded.items()}
 
     def _summed_gradients(self) -> dict[Tensor, Tensor]:
         zero = self._zero
         if zero.offload_optimizer:
-            parts = list(self._parts([flat.grad for flat in zero.fp32_partitioned_groups_flat]))
+            parts = list(self._shares([flat.grad for flat in zero.fp32_partitioned_groups_flat]))
         else:
             groups = enumerate(zero.fp16_groups)
             parts = [
                 p for i, ps in groups for p in zip(ps, zero.averaged_gradients[i], strict=True)
             ]
-        return {p: part[: len(self._fragments[p].local)].float() for p, part in parts}
+        return {p: part[: len(self.parts[p].local)].float() for p, part in parts}
 
     def _forget_gradients(self) -> None:
         if self._trained:
@@ -94,12 +92,12 @@ class PartitionedWeights(Zero):
                 self._zero._reassign_or_swap_out_partitioned_parameters(index)
             self._zero._post_step(set())
 
-    def _parts(self, flats: list[Tensor]) -> Iterator[tuple[nn.Parameter, Tensor]]:
+    def _shares(self, flats: list[Tensor]) -> Iterator[tuple[Any, Tensor]]:
         """Each parameter's share of DeepSpeed's flat tensors, padding included."""
         for index, flat in enumerate(flats):
             parameters = self._zero.fp16_groups[index]
             sizes = [parameter.partition_numel() for parameter in parameters]
-            yield from zip(parameters, flat.split(sizes), strict=True)
+            yield from zip(parameters, flat.data.split(sizes), strict=True)
 
     def _fragment(self, parameter: Tensor, padded: Tensor) -> Fragment:
         shape, start = whole_shape(parameter), self.link.rank * len(padded)

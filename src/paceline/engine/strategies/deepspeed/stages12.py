@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from paceline.engine.backend import Setup
-from paceline.engine.strategies.deepspeed.fragments import Fragment
-from paceline.engine.strategies.deepspeed.zero import Zero
+from paceline.engine.strategies.deepspeed.zero import Fragment, Zero
 
 
 class WholeWeights(Zero):
@@ -69,7 +68,7 @@ class WholeWeights(Zero):
             parameter.grad = torch.zeros_like(parameter)
         self._zero.reduce_independent_p_g_buckets_and_remove_grads(parameter, 0)
 
-    def _find_masters(self) -> dict[Tensor, Fragment]:
+    def _find_fragments(self) -> dict[Tensor, Fragment]:
         zero = self._zero
         (flat,) = zero.single_partition_of_fp32_groups
         mine = zero.parallel_partitioned_bit16_groups[0][self.link.rank]

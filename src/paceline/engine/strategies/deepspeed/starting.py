@@ -14,14 +14,8 @@ from paceline.engine.strategies.deepspeed.config import settled, stage_of, weigh
 from paceline.engine.strategies.deepspeed.library import connect, device_named, is_partitioned
 from paceline.engine.strategies.deepspeed.stage3 import PartitionedWeights
 from paceline.engine.strategies.deepspeed.stages12 import WholeWeights
+from paceline.engine.strategies.parted import works_by_element
 from paceline.group.group import link_of
-
-# Each updates an element from that element's own history, so a flat fragment gives the same result.
-_BY_ELEMENT = {
-    *("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop"),
-    *("Adagrad", "Adadelta", "ASGD"),
-    *("FusedAdam", "FusedLion", "DeepSpeedCPUAdam", "DeepSpeedCPULion", "DeepSpeedCPUAdagrad"),
-}
 
 
 def start(setup: Setup, given: dict[str, Any]) -> Backend:
@@ -65,19 +59,14 @@ def _check_model(setup: Setup, stage: int) -> None:
     if setup.optimizers and not any(parameter.requires_grad for parameter in model.parameters()):
         raise ValueError("Every parameter is frozen, so there is nothing for DeepSpeed to train.")
     for name, parameter in model.named_parameters():
-        if parameter.is_meta:
-            raise ValueError(
-                f"{name} is on the meta device, where DeepSpeed cannot partition it. "
-                "Build the model on the CPU or inside deepspeed.zero.Init, or use FSDP."
-            )
         if is_partitioned(parameter) and stage != 3:
             raise ValueError(f"{name} is partitioned already, so it needs stage 3, not {stage}.")
 
 
 def _check_optimizer(optimizer: Optimizer) -> None:
-    if type(optimizer).__name__ not in _BY_ELEMENT:
+    if not works_by_element(optimizer):
         raise ValueError(
-            f"DeepSpeed cuts parameters into flat pieces, which may change what "
+            "DeepSpeed cuts parameters into flat pieces, which may change what "
             f"{type(optimizer).__name__} computes. Use DDP, or, if it updates each element by "
             'itself, set "zero_allow_untested_optimizer": true.'
         )

@@ -7,54 +7,77 @@ updates parameters that got no gradient. The user's optimizers step on fragments
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from paceline.engine import gradients
-from paceline.engine.backend import Backend, Setup
+from paceline.engine.backend import Setup
+from paceline.engine.optimizers import choose_fastest
 from paceline.engine.outcomes import Number
 from paceline.engine.placing import start_from_main
 from paceline.engine.strategies.deepspeed.config import weights_dtype
-from paceline.engine.strategies.deepspeed.fragments import Fragment, Updated
-from paceline.engine.strategies.deepspeed.library import (
-    Holder,
-    initialize,
-    is_partitioned,
-    whole_shape,
-)
+from paceline.engine.strategies.deepspeed.library import Holder, initialize, is_partitioned
+from paceline.engine.strategies.parted import Parted, Renamed, own_state
+from paceline.engine.unfilled import allocate
+from paceline.group.pieces import Pieces
 
 
-class Zero(Backend):
+class Fragment(NamedTuple):
+    """`local` holds a flattened parameter's elements from `start` on. It may be empty."""
+
+    shape: torch.Size
+    start: int
+    local: Tensor
+
+    def pieces(self, local: Tensor) -> Pieces:
+        return Pieces.flat(self.shape, self.start, local)
+
+    def cut(self, whole: Tensor) -> Tensor:
+        return whole.reshape(-1)[self.start : self.start + len(self.local)]
+
+
+class Zero(Parted):
     """`parameters` are float32 fragments, whose `.grad` is this process's part of the gradient."""
+
+    parts: dict[Tensor, Fragment]
 
     def __init__(self, setup: Setup, config: dict[str, Any]) -> None:
         super().__init__(setup)
         model = setup.model
         start_from_main(self.link, model)
+        # DeepSpeed would make its float32 weights from the rounded ones.
+        rounded = (p for p in model.parameters() if p.dtype != weights_dtype(config))
+        exact = {p: p.data for p in rounded if not (p.is_meta or is_partitioned(p))}
+        # Host memory costs nothing until it is touched, and DeepSpeed takes a tensor at a time.
+        allocate(model, setup.optimizers, torch.device("cpu"))
         self._dtypes = {parameter: parameter.dtype for parameter in model.parameters()}
         self._trained = [p for p in model.parameters() if p.requires_grad and setup.optimizers]
+        self._frozen = set(model.parameters()) - set(self._trained)
         self._reached: set[Tensor] = set()
-        # DeepSpeed makes its float32 weights from the rounded ones.
-        rounded = (p for p in self._trained if p.dtype != weights_dtype(config))
-        exact = {p: p.data for p in rounded if not is_partitioned(p)}
         with self.link.guarded("DeepSpeed's start"):
             self._engine = initialize(setup.group, Holder(model), config, self._trained)
         self._zero = self._engine.optimizer
-        masters = self._find_masters()
-        for parameter, values in exact.items():
-            masters[parameter].local.copy_(masters[parameter].part_of(values))
-        masters = {p: f._replace(local=nn.Parameter(f.local)) for p, f in masters.items()}
-        self._fragments = dict(masters)  # Of every parameter that is not whole and exact here.
-        self._updated = Updated(model, masters)
-        self.parameters = list(self._updated.parameters())
+        self.holders = self.link
+        self.parts = {
+            parameter: fragment._replace(
+                local=nn.Parameter(fragment.local, parameter not in self._frozen)
+            )
+            for parameter, fragment in self._find_fragments().items()
+        }
+        for parameter, part in self.parts.items():
+            if parameter in exact:
+                part.local.data.copy_(part.cut(exact.pop(parameter)))
+        self._renamed = Renamed({name: self._own(p) for name, p in model.named_parameters()})
+        self.parameters = list(self._renamed.parameters())
         for optimizer in setup.optimizers:
-            self._updated.adopt(optimizer)
+            self._adopt(optimizer)
 
     @abstractmethod
-    def _find_masters(self) -> dict[Tensor, Fragment]:
-        """This process's part of each trained parameter, in DeepSpeed's float32 partitions."""
+    def _find_fragments(self) -> dict[Tensor, Fragment]:
+        """Views of DeepSpeed's partitions: for a trained parameter, of the float32 ones."""
 
     @abstractmethod
     def _summed_gradients(self) -> dict[Tensor, Tensor]:
@@ -71,7 +94,7 @@ class Zero(Backend):
     def begin(self) -> None:
         if not self._trained:
             raise RuntimeError("Under ZeRO-3, backward needs an optimizer. Pass one to the Engine.")
-        if sum(parameter.requires_grad for parameter in self._dtypes) > len(self.trainable()):
+        if any(parameter.requires_grad for parameter in self._frozen):
             raise RuntimeError(
                 "A parameter was frozen when the Engine was built, so DeepSpeed has no room for "
                 "its gradient. Build the Engine with it trainable, and freeze it afterwards."
@@ -84,7 +107,7 @@ class Zero(Backend):
 
     def wait(self) -> None:
         for parameter, gradient in self._summed_gradients().items():
-            self._fragments[parameter].local.grad = gradient
+            self.parts[parameter].local.grad = gradient
 
     def used(self) -> list[bool]:
         return [parameter in self._reached for parameter in self._dtypes]
@@ -97,7 +120,7 @@ class Zero(Backend):
         super().abandon()
 
     def grad_norm(self) -> Number:
-        where = self._fragments[self._trained[0]].local.device
+        where = self.parts[self._trained[0]].local.device
         mine = gradients.squared_norm(gradients.of(self.parameters), where)
         total = torch.as_tensor(mine, dtype=torch.float64, device=self.device)
         if self.link.size > 1:
@@ -111,59 +134,26 @@ class Zero(Backend):
     def trainable(self) -> list[Tensor]:
         return [parameter for parameter in self._trained if parameter.requires_grad]
 
-    def shapes(self) -> list[tuple[int, ...]]:
-        return [tuple(whole_shape(parameter)) for parameter in self._dtypes]
-
-    @torch.no_grad()
-    def weights(self) -> dict[str, Any]:
-        self.link.barrier("weights")
-        whole, copies, is_main = {}, {}, self.link.rank == 0
-        with self.link.guarded("weights"):
-            for key, value in self.model.state_dict(keep_vars=True).items():
-                if not isinstance(value, Tensor):
-                    whole[key] = value
-                    continue
-                if value not in copies:
-                    joined = self._joined(value).detach()
-                    dtype = self._dtypes.get(value, value.dtype)
-                    copies[value] = joined.to("cpu", dtype, copy=True) if is_main else None
-                whole[key] = copies[value]
-        return whole if is_main else {}
-
-    def model_state(self) -> dict[str, Any]:
-        pieces = {p: fragment.pieces(fragment.local) for p, fragment in self._fragments.items()}
-        state = self.model.state_dict(keep_vars=True)
-        for key, value in state.items():
-            if isinstance(value, Tensor):
-                state[key] = pieces[value] if value in pieces else value.detach()
-        return state
-
-    @torch.no_grad()
     def load_model_state(self, state: dict[str, Any]) -> None:
-        rest = dict(state)
-        for key, live in self.model.state_dict(keep_vars=True).items():
-            if isinstance(live, Tensor) and (fragment := self._fragments.get(live)):
-                fragment.local.copy_(fragment.part_of(rest.pop(key)))
-        self.model.load_state_dict(rest, strict=False)
+        super().load_model_state(state)
         with self.link.guarded("the loading of weights"):
             self._publish()
 
-    def optimizer_states(self) -> list[dict[str, Any]]:
-        return [self._updated.state(optimizer) for optimizer in self.optimizers]
-
-    def plan_optimizer_states(self, saved: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        return [self._updated.plan(*pair) for pair in zip(self.optimizers, saved, strict=True)]
-
-    def load_optimizer_states(self, states: list[dict[str, Any]]) -> None:
-        for optimizer, state in zip(self.optimizers, states, strict=True):
-            self._updated.load(optimizer, state)
+    def _stepped(self) -> nn.Module:
+        return self._renamed
 
     def _joined(self, tensor: Tensor) -> Tensor:
-        if tensor not in self._fragments:
-            return tensor
-        shape, start, local = self._fragments[tensor]
-        flat = local.new_zeros(shape.numel(), device=self.device)
-        flat[start : start + len(local)] = local
-        if self.link.size > 1:
-            self.link.tensors.all_reduce(flat)
-        return flat.view(shape)
+        return super()._joined(tensor).to(self._dtypes.get(tensor, tensor.dtype))
+
+    def _own(self, parameter: Tensor) -> Tensor:
+        return self.parts[parameter].local if parameter in self.parts else parameter
+
+    def _adopt(self, optimizer: Optimizer) -> None:
+        """Its state, step counts included, stays by parameter, as under any strategy."""
+        for group in optimizer.param_groups:
+            for index, parameter in enumerate(group["params"]):
+                if (part := self.parts.get(parameter)) is not None:
+                    group["params"][index] = part.local
+                    for key, value in optimizer.state.pop(parameter, {}).items():
+                        optimizer.state[part.local][key] = own_state(part, key, value)
+        choose_fastest(optimizer, self._renamed)

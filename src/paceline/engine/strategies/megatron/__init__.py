@@ -3,13 +3,22 @@
 from dataclasses import dataclass
 
 from paceline.engine.backend import Backend, Setup
+from paceline.engine.strategies.megatron import library
+from paceline.engine.strategies.megatron.checking import check_setup
+from paceline.engine.strategies.megatron.parallel import MegatronAlone, MegatronReplicas
+from paceline.group import Group
+from paceline.group.grid import Grid
 
 
 @dataclass(frozen=True, kw_only=True)
 class Megatron:
-    """Trains a megatron-core model with tensor and data parallelism."""
+    """Trains a megatron-core model, with tensor and data parallelism as the Engine's grid says."""
+
+    @staticmethod
+    def initialize(grid: Grid | Group) -> None:
+        """Give megatron-core this layout, and torch's seed. All call it, then build the model."""
+        library.initialize(grid if isinstance(grid, Grid) else grid.grid(tensor=1))
 
     def _backend(self, setup: Setup) -> Backend:
-        from paceline.engine.strategies.megatron.parallel import MegatronParallel
-
-        return MegatronParallel(setup, self)
+        check_setup(setup)
+        return MegatronAlone(setup) if setup.group.size == 1 else MegatronReplicas(setup)
