@@ -7,6 +7,7 @@ the ranks itself and takes a second to form. Both listen on every interface.
 import contextlib
 import errno
 import json
+import os
 import secrets
 import socket
 import time
@@ -109,6 +110,7 @@ class Machines(RendezvousHandler):
         self.attempt = self._store.add("attempt", 0) if is_new else self.attempt + 1
         self._store.compare_set("attempt", str(self.attempt - 1), str(self.attempt))
         store = self._attempt_store(self._store)
+        store.add("came", 1)
         self._claim_rank(store)
         self._await_others(store)
         if self.rank == 0:  # Only now has every process of the last attempt let go of its store.
@@ -166,12 +168,13 @@ class Machines(RendezvousHandler):
             time.sleep(0.05)
 
     def _leave(self) -> None:
-        """Machine 0 keeps the store up until those who joined have read how the job ended."""
+        """Machine 0 keeps the store up until all who came have read how the job ended."""
         store = self._attempt_store(self._store)
         store.add("left", 1)
-        while self._server is not None and store.add("left", 0) < store.add("joined", 0):
+        while self._server is not None and store.add("left", 0) < store.add("came", 0):
             time.sleep(0.05)
 
 
 def _port_trouble(port: int, error: OSError) -> str:
-    return f"Cannot listen on port {port}: {error.strerror}. Choose another with --port."
+    reason = os.strerror(error.errno) if error.errno else error
+    return f"Cannot listen on port {port}: {reason}. Choose another with --port."

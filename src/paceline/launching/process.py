@@ -18,7 +18,7 @@ from paceline.launching import pickling, preloading
 from paceline.launching.job import Job
 from paceline.launching.messages import Failure, Report, process_name
 
-_OWN_FRAMES = (os.path.dirname(__file__) + os.sep, "<frozen runpy>")
+_OWN_FRAMES = (__file__, pickling.__file__, preloading.__file__, "<frozen runpy>")
 
 
 def set_search_path(job: Job, inherited: list[str] | None) -> None:
@@ -106,8 +106,13 @@ def _describe(error: BaseException, who: str, *, with_exception: bool) -> Failur
 
 
 def _without_own_frames(frames: TracebackType | None) -> TracebackType | None:
-    while frames is not None and frames.tb_frame.f_code.co_filename.startswith(_OWN_FRAMES):
+    kept = []
+    while frames is not None:
+        if not frames.tb_frame.f_code.co_filename.startswith(_OWN_FRAMES):
+            kept.append(frames)
         frames = frames.tb_next
+    for frame in reversed(kept):
+        frame.tb_next, frames = frames, frame
     return frames
 
 
