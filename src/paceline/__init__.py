@@ -16,6 +16,7 @@ if _TYPE_CHECKING:
     from paceline.engine import Loss as Loss
     from paceline.engine import Result as Result
     from paceline.engine import Update as Update
+    from paceline.engine import count_samples as count_samples
     from paceline.engine.strategies import DDP as DDP
     from paceline.engine.strategies import FSDP as FSDP
     from paceline.engine.strategies import DeepSpeed as DeepSpeed
@@ -23,6 +24,7 @@ if _TYPE_CHECKING:
     from paceline.engine.strategies import Strategy as Strategy
     from paceline.group import Group as Group
     from paceline.group import OutOfStepError as OutOfStepError
+    from paceline.group import PerProcess as PerProcess
     from paceline.group import init as init
     from paceline.group import seed as seed
     from paceline.group.grid import Grid as Grid
@@ -32,10 +34,10 @@ if _TYPE_CHECKING:
 
 # Names load on first use, so that `import paceline` imports no torch.
 _NAMES = {
-    "group": ("Group", "OutOfStepError", "init", "seed"),
+    "group": ("Group", "OutOfStepError", "PerProcess", "init", "seed"),
     "group.grid": ("Grid",),
     "data": ("Step", "Steps", "shard"),
-    "engine": ("Engine", "Loss", "Result", "Update"),
+    "engine": ("Engine", "Loss", "Result", "Update", "count_samples"),
     "engine.strategies": ("DDP", "FSDP", "DeepSpeed", "Megatron", "Strategy"),
     "checkpoint": ("Checkpoints",),
     "launching": ("Stop", "launch"),

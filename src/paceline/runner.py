@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -326,24 +326,6 @@ def _weighted(values: Mapping[str, Tensor | Loss], batch: Any) -> dict[str, tupl
     for name, given in values.items():
         value, weight = (given.value, given.weight) if isinstance(given, Loss) else (given, None)
         if weight is None:
-            sizes = {1} if getattr(value, "ndim", 0) else set(_lengths(batch))
-            if len(sizes) != 1:
-                raise ValueError(
-                    f"{name!r} is a mean, but the batch's number of samples is unclear: its "
-                    f"parts have lengths {sorted(sizes)}. Return paceline.Loss(value, weight=...)."
-                )
-            weight = sizes.pop()
+            weight = 1 if getattr(value, "ndim", 0) else paceline.count_samples(batch)
         found[name] = value, weight
     return found
-
-
-def _lengths(batch: Any, outermost: bool = True) -> list[int]:
-    """Every length in `batch` that could be its number of samples."""
-    if not isinstance(batch, Mapping | list | tuple) and not is_dataclass(batch):
-        return list(getattr(batch, "shape", ())[:1])
-    if isinstance(batch, list | tuple):
-        found = [length for part in batch for length in _lengths(part, outermost=False)]
-        is_collated = outermost and found and not all(isinstance(part, Mapping) for part in batch)
-        return found if is_collated else [*found, len(batch)]
-    parts = batch.values() if isinstance(batch, Mapping) else vars(batch).values()
-    return [length for part in parts for length in _lengths(part, outermost=False)]

@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from paceline.data.moving import named_fields
-
-_GIVE_WEIGHT = "Return paceline.Loss(value, weight=number_of_samples)."
+from paceline.data.moving import map_tensors, named_fields
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,14 +49,15 @@ def read_loss(returned: Any, batch: Any) -> tuple[Tensor, float, Any]:
 
 
 def count_samples(batch: Any) -> int:
+    """The length that all parts of a batch share. Raises ValueError where that is unclear."""
     counts = _possible_counts(batch, outermost=True)
     if counts is None or len(counts) != 1:
-        found = "holds no tensor or list" if counts is None else "has parts of different lengths"
-        if counts:
-            found = f"could hold {' or '.join(map(str, sorted(counts)))} samples"
+        lengths = set(counts or ())
+        map_tensors(lambda part: lengths.update(getattr(part, "shape", ())[:1]), batch)
+        found = f"has parts of lengths {sorted(lengths)}" if lengths else "holds no tensor"
         raise ValueError(
-            f"The batch, a {type(batch).__name__}, {found}, so its weight is unclear. "
-            + _GIVE_WEIGHT
+            f"The batch, a {type(batch).__name__}, {found}, so its number of samples is unclear. "
+            "Return paceline.Loss(value, weight=number_of_samples)."
         )
     return counts.pop()
 

@@ -1,0 +1,164 @@
+"""Run the timed benchmarks, and write their tables and chart into docs/performance.md.
+
+    make bench
+
+It takes about a quarter of an hour, and nothing else may run on the machine meanwhile.
+"""
+
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+HERE = Path(__file__).parent
+PAGE = HERE.parent / "docs" / "performance.md"
+STEPS = [
+    ("tiny", 1),
+    ("tiny", 2),
+    ("convnet", 2),
+    ("transformer", 2),
+    ("accumulated", 2),
+    ("distilgpt2", 2),
+]
+RIVALS = {
+    "tuned": "Tuned DDP",
+    "plain": "Plain DDP",
+    "accelerate": "Accelerate",
+    "fabric": "Fabric",
+    "floor": "No communication",
+}
+
+
+def measure(script, *arguments, processes=None):
+    launcher = ["-m", "paceline", "launch", "-n", str(processes)] if processes else []
+    command = [sys.executable, *launcher, str(HERE / script), *arguments]
+    print(script, *arguments, flush=True)
+    variables = os.environ | {"OMP_NUM_THREADS": "1"}
+    done = subprocess.run(command, capture_output=True, text=True, timeout=900, env=variables)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def ratios(ours, theirs):
+    """Round by round, so that a slow moment of the machine weighs on both alike."""
+    return [mine / other for mine, other in zip(ours, theirs, strict=True)]
+
+
+def with_spread(values):
+    low, middle, high = statistics.quantiles(values, n=4, method="inclusive")
+    return f"{middle:.2f} ({low:.2f}-{high:.2f})"
+
+
+def milliseconds(values):
+    middle = statistics.median(values)
+    return f"{middle:,.0f} ms" if middle >= 100 else f"{middle:.3g} ms"
+
+
+def table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def steps_table(steps):
+    rows = [
+        [name, milliseconds(times["paceline"])]
+        + [with_spread(ratios(times["paceline"], times[rival])) for rival in RIVALS]
+        for name, times in steps.items()
+    ]
+    return table(["Workload, processes", "Paceline", *RIVALS.values()], rows)
+
+
+def pauses_table():
+    pauses, trainer = measure("pauses.py", processes=2), measure("trainer.py")["milliseconds"]
+    seconds = measure("startup.py")["seconds"]
+    start = [[1000 * one for one in seconds[name]] for name in ("paceline launch", "torchrun")]
+
+    def beside_accelerate(times):
+        return times["paceline"], times["accelerate"], "Accelerate"
+
+    pairs = {
+        "Evaluating and gathering 500 batches": beside_accelerate(pauses["evaluating"]),
+        "The stall of saving 403 MB": beside_accelerate(pauses["saving"]),
+        "From the command to the first update": (*start, "torchrun"),
+        "A step of transformers' Trainer on `paceline.compat`": beside_accelerate(trainer),
+    }
+    rows = [
+        [work, milliseconds(ours), rival, with_spread(ratios(ours, theirs))]
+        for work, (ours, theirs, rival) in pairs.items()
+    ]
+    return table(["Work, on 2 processes", "Paceline", "Beside", "Ratio"], rows)
+
+
+def growth_tables():
+    growth, sizes = (
+        measure("growth.py"),
+        measure("checkpoint_growth.py", "--megabytes", "100", "1000"),
+    )
+    times = list(growth["milliseconds"].items())
+    rows = [
+        [small, large, f"{after / before:.1f}"]
+        for (small, before), (large, after) in zip(times[::2], times[1::2], strict=True)
+    ]
+    small, large = sizes["sizes"]
+    for verb, key in {"Writing": "write", "Loading": "load", "Exporting": "export"}.items():
+        rows.append([f"{verb} 100 MB", "1 GB", f"{large[f'{key}_ms'] / small[f'{key}_ms']:.1f}"])
+    memory = [
+        [f"{size['megabytes']:,.0f} MB"]
+        + [f"{size[f'{key}_mb']:.0f} MB" for key in ("stall", "load", "export")]
+        for size in (small, large)
+    ]
+    counts = growth["collectives"]
+    return {
+        "growth": table(["From", "To", "Times as long"], rows),
+        "memory": table(["State", "To save", "To load", "To export"], memory),
+        "messages": table(
+            ["Processes", *counts],
+            [["Collectives in a step", *(f"{n:g}" for n in counts.values())]],
+        ),
+    }
+
+
+def draw(steps, path):
+    import matplotlib.pyplot as plt
+
+    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "paceline", "font.size": 9})
+    figure, axes = plt.subplots(figsize=(8, 3.2), layout="constrained")
+    names = {"paceline": "Paceline"} | {key: RIVALS[key] for key in RIVALS if key != "floor"}
+    colours = ["#0b6e4f", "#5b7c99", "#a9bccd", "#e0a030", "#9b7ab8"]
+    for place, (key, label) in enumerate(names.items()):
+        heights = [statistics.median(ratios(one[key], one["paceline"])) for one in steps.values()]
+        positions = [column + (place - 2) * 0.17 for column in range(len(steps))]
+        bars = axes.bar(positions, heights, 0.16, label=label, color=colours[place])
+        axes.bar_label(bars, fmt="%.1f", fontsize=7)
+    axes.set_xticks(range(len(steps)), [name.replace("`", "") for name in steps])
+    axes.set(xlabel="Workload, processes", ylabel="Time for a step, with Paceline as 1")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(path, metadata={"Date": None, "Creator": None})
+
+
+def write(name, text):
+    marked = re.compile(rf"(<!-- {name} -->\n).*?(<!-- /{name} -->)", re.S)
+    page, found = marked.subn(lambda match: f"{match[1]}{text}\n{match[2]}", PAGE.read_text())
+    if not found:
+        sys.exit(f"{PAGE} has no place marked {name}, for:\n{text}")
+    PAGE.write_text(page)
+
+
+def main():
+    steps = {
+        f"`{name}`, {count}": measure("training.py", name, processes=count) for name, count in STEPS
+    }
+    write("steps", steps_table(steps))
+    draw(steps, PAGE.with_suffix(".svg"))
+    write("pauses", pauses_table())
+    for name, text in growth_tables().items():
+        write(name, text)
+
+
+if __name__ == "__main__":
+    main()
