@@ -14,6 +14,7 @@ def accelerate(setup: Setup) -> None:
     if setup.compile:
         check_compilable(setup.model)
     if setup.precision in FLOAT8:
-        convert_to_float8(setup.model, emulate=setup.precision == "fp8-emulated")
+        emulate = setup.precision == "fp8-emulated"
+        convert_to_float8(setup.model, emulate=emulate, split_over=setup.tensor_size)
     if setup.compile:
         compile_blocks(setup.model)

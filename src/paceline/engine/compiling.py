@@ -17,6 +17,7 @@ from paceline.engine.blocks import repeated_blocks
 from paceline.group.randomness import derive_seed
 
 Forward = Callable[..., Any]
+Change = Callable[[], Callable[[], None]]  # Returns what undoes it.
 
 
 def check_compilable(model: nn.Module) -> None:
@@ -37,31 +38,54 @@ def compile_blocks(model: nn.Module) -> None:
             f"compile=True, but this {type(model).__name__} has no forward and no repeated blocks. "
             "Leave compile out, and call .compile() on the parts that you run."
         )
-    entries: dict[str, Forward] = {}
+    kinds: dict[str, list[nn.Module]] = {}
     for block in blocks:
         if not isinstance(block.forward, _CompiledForward):
-            kind = _kind(block)
-            if kind not in entries:
-                entries[kind] = torch.compile(_entry(kind))
-            block.forward = _CompiledForward(block.forward, entries[kind])
+            kinds.setdefault(_kind(block), []).append(block)
+    for kind, alike in kinds.items():
+        entry, settings = torch.compile(_entry(kind)), _settings(len(alike))
+        for block in alike:
+            block.forward = _CompiledForward(block.forward, entry, settings)
 
 
 class _CompiledForward:
     """A copy or a pickle of the block gets the plain `forward` back, bound to itself."""
 
-    def __init__(self, forward: Forward, entry: Forward) -> None:
+    def __init__(self, forward: Forward, entry: Forward, settings: list[Change]) -> None:
         self.__wrapped__ = forward  # By this name, `inspect.signature` finds it.
         self._entry = entry
+        self._settings = settings
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # Inside a graph of the user's.
             return self.__wrapped__(*args, **kwargs)
-        # torch assumes that backward runs under the forward pass's autocast. Here it does not.
-        with torch._functorch.config.patch(backward_pass_autocast="off"):
+        reverts = [change() for change in self._settings]
+        try:
             return self._entry(self.__wrapped__, args, kwargs)
+        finally:
+            for revert in reverts:
+                revert()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return operator.getitem, ((self.__wrapped__,), 0)
+
+
+def _settings(blocks: int) -> list[Change]:
+    """For these blocks' calls alone. torch's public `patch` is too slow to use at each."""
+    dynamo: Any = torch._dynamo.config
+    autograd: Any = torch._functorch.config
+    # Blocks that read their own number, as for a key-value cache, need graphs of their own.
+    limit = dynamo.recompile_limit * blocks
+    return [
+        dynamo._make_closure_patcher(
+            recompile_limit=limit,
+            accumulated_recompile_limit=max(limit, dynamo.accumulated_recompile_limit),
+            # Or a block that both recomputes and sets a Python variable is not compiled at all.
+            skip_fwd_side_effects_in_bwd_under_checkpoint=True,
+        ),
+        # torch assumes that backward runs under the forward pass's autocast. Here it does not.
+        autograd._make_closure_patcher(backward_pass_autocast="off"),
+    ]
 
 
 def _kind(block: nn.Module) -> str:
@@ -71,7 +95,7 @@ def _kind(block: nn.Module) -> str:
 
 
 def _entry(name: str) -> Forward:
-    """A function with code of its own: torch allows each eight graphs, and then stops compiling."""
+    """A function with code of its own, since torch counts graphs and learns shapes by the code."""
     return types.FunctionType(_call.__code__.replace(co_name=name), globals())
 
 

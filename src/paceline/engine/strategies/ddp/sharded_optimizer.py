@@ -35,11 +35,6 @@ _ELEMENTWISE = (
 def check_shardable(setup: Setup) -> None:
     if not setup.optimizers:
         raise ValueError("shard_optimizer=True, but there is no optimizer. Leave it out.")
-    if setup.tensor_size > 1:
-        raise ValueError(
-            "shard_optimizer=True cannot divide layers that tensor parallelism has split. "
-            "Use FSDP on this grid, which shards the optimizer too."
-        )
     steps = {inspect.unwrap(getattr(torch.optim, name).step) for name in _ELEMENTWISE}
     for optimizer in setup.optimizers:
         if inspect.unwrap(type(optimizer).step) not in steps:
