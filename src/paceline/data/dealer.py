@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Generator, Iterable, Iterator, Mapping
+import warnings
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
 import torch
 
-from paceline.data.indexed import Indexed, is_indexed
+from paceline.data.indexed import Indexed, first_batch, is_indexed
 from paceline.data.source import Cursor, Epoch, Place, Reading, Source
 from paceline.data.splits import is_split
 from paceline.data.streams import Stream, has_state, saved_state
@@ -36,6 +37,7 @@ class Dealer:
         seed: the main process's, which follows `paceline.seed` unless one is given.
         batches: in an epoch, over all processes, where the loader can tell.
         has_state: whether the loader is a stream that saves its own position.
+        seeks: whether an epoch can be closed and opened again at its place, on every process.
         shape: what a resumed run must find unchanged.
     """
 
@@ -59,9 +61,13 @@ class Dealer:
         stateful = isinstance(source, Stream) and has_state(loader)
         self._stateful_loader = loader if stateful else None
         seed = torch.initial_seed() if seed is None else seed
-        found = link.all_gather(what, (seed, source and source.batches, shape, agreed, stateful))
-        seeds, lengths, shapes, terms, states = zip(*found, strict=True)
+        first = first_batch(loader) if reading == "all" and link.size > 1 else None
+        length, seeks = (source.batches, source.seeks) if source else (None, True)
+        found = link.all_gather(what, (seed, length, shape, agreed, stateful, seeks, first))
+        seeds, lengths, shapes, terms, states, seekers, firsts = zip(*found, strict=True)
         _refuse_differences(terms)
+        self._warn_of_other_batches(firsts)
+        self.seeks = all(seekers)
         self.seed: int = seeds[0]
         self.has_state: bool = states[0]
         self.batches: int | None = lengths[0]
@@ -85,6 +91,7 @@ class Dealer:
             yield from self._received()
         elif self.reading == "own" and link.size > 1:
             with self._own_cursor(epoch, start) as cursor:
+                _warn_of_another_epoch(cursor, start)
                 yield from self._own_hands(cursor, per_hand, turn)
         else:
             sends = self.reading == "main"
@@ -94,9 +101,15 @@ class Dealer:
 
             with contextlib.closing(self._source.open(epoch, start, wanted)) as cursor:
                 if not sends:
-                    self._refuse_other_orders(cursor)
+                    self._compare_orders(cursor)
+                if link.rank == 0:
+                    _warn_of_another_epoch(cursor, start)
                 hands = self._common_hands(cursor, per_hand, find_last, keep_all=sends)
                 yield from self._sent(hands) if sends else hands
+
+    def pass_over(self, epoch: Epoch) -> None:
+        if self._source is not None:
+            self._source.pass_over(epoch)
 
     def loader_state(self) -> Any:
         return saved_state(self._stateful_loader)
@@ -133,7 +146,8 @@ class Dealer:
         link = self._link
         for hand in hands:
             shares = [hand.batches[rank :: link.size] for rank in range(link.size)]
-            link.broadcast(_SENDING, ([[], *shares[1:]], hand.counts, hand.last, hand.place.taken))
+            place = Place(hand.place.taken, order=hand.place.order)
+            link.broadcast(_SENDING, ([[], *shares[1:]], hand.counts, hand.last, place))
             yield dataclasses.replace(hand, batches=shares[0])
             if hand.last:
                 return
@@ -141,8 +155,8 @@ class Dealer:
 
     def _received(self) -> Iterator[Hand]:
         while (sent := self._link.broadcast(_SENDING, None)) is not None:
-            shares, counts, last, taken = sent
-            yield Hand(shares[self._link.rank], counts, last, Place(taken))
+            shares, counts, last, place = sent
+            yield Hand(shares[self._link.rank], counts, last, place)
             if last:
                 return
 
@@ -172,16 +186,45 @@ class Dealer:
             if not any(limits):
                 return
 
-    def _refuse_other_orders(self, cursor: Cursor) -> None:
-        if self._link.size > 1 and (mine := cursor.fingerprint()) is not None:
-            orders = self._link.all_gather("the start of an epoch", mine)
-            if len(set(orders)) > 1:
-                other = next(rank for rank, order in enumerate(orders) if order != orders[0])
-                raise ValueError(
-                    f"The loader's sampler gives other batches on process {other} than on process "
-                    "0, so samples would be lost and repeated. Seed it alike everywhere, or pass "
-                    "reading='own' if it splits the data on purpose."
-                )
+    def _compare_orders(self, cursor: Cursor) -> None:
+        if self._link.size == 1:
+            return
+        cursor.available(1)
+        orders = self._link.all_gather("the start of an epoch", cursor.order)
+        cursor.order = orders[0]  # It is saved, and a saved position is the same on all.
+        if isinstance(self._source, Stream):
+            self._warn_of_other_batches(orders)
+        elif other := _first_to_differ(orders):
+            raise ValueError(
+                f"The loader's sampler or Subset gives other batches on process {other} than on "
+                "process 0, so samples would be lost and repeated. Seed it alike everywhere, with "
+                "paceline.seed(world), or pass reading='own' if it splits the data on purpose."
+            )
+
+    def _warn_of_other_batches(self, firsts: Sequence[int | None]) -> None:
+        """No error, since the samples may be the same, and only their augmentation differ."""
+        if (other := _first_to_differ(firsts)) and self._link.rank == 0:
+            warnings.warn(
+                f"The loader's first batch differs between process 0 and process {other}, and "
+                "each keeps only a share of what it reads, so samples may be lost or repeated. "
+                "Pass reading='own' if each has data of its own, or reading='main' if the order "
+                "varies.",
+                stacklevel=4,
+            )
+
+
+def _first_to_differ(values: Sequence[int | None]) -> int | None:
+    return next((rank for rank, value in enumerate(values) if value != values[0]), None)
+
+
+def _warn_of_another_epoch(cursor: Cursor, start: Place) -> None:
+    if start.order is not None and cursor.order != start.order:
+        warnings.warn(
+            "The resumed epoch starts with other batches than it did before, so some of its "
+            "samples may be lost or repeated. Make the loader's order depend on set_epoch and the "
+            "global generators alone, and shuffle a copy of a list rather than the list itself.",
+            stacklevel=4,
+        )
 
 
 _SENDING = "the sending of batches from the main process"

@@ -1,7 +1,8 @@
 """Loaders whose batches can be loaded by number, so that each process loads only its own."""
 
+import contextlib
+import copy
 import itertools
-import re
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
+from paceline.data import fingerprints
 from paceline.data.source import (
     Cursor,
     Epoch,
@@ -17,6 +19,7 @@ from paceline.data.source import (
     Place,
     Source,
     length_of,
+    parts_of,
     set_epoch,
 )
 from paceline.data.workers import loader_like, workers_for
@@ -26,6 +29,7 @@ _SEQUENCES = (list, tuple, range, torch.Tensor, np.ndarray)
 _ORDINARY_ITERATION = ("torch.utils.data.", "torchdata.stateful_dataloader.")
 # The sampler is asked for this many batches at a time. Changing it changes users' shuffles.
 _CHUNK = 64
+_FINGERPRINTED = 8
 
 
 def is_indexed(loader: Any) -> bool:
@@ -38,6 +42,11 @@ def is_indexed(loader: Any) -> bool:
         return True
     by_number = hasattr(loader, "__getitem__") and hasattr(loader, "__len__")
     return by_number and not hasattr(loader, "__iter__")
+
+
+def first_batch(loader: Any) -> int | None:
+    """Its fingerprint, where the batches are already in memory."""
+    return fingerprints.of_batch(loader[0]) if type(loader) in _SEQUENCES and len(loader) else None
 
 
 class Ticket(NamedTuple):
@@ -57,18 +66,32 @@ class Indexed(Source):
             self._fetch = _Fetch(loader.dataset, loader.collate_fn, batched)
             self.batch_size = getattr(loader.batch_sampler, "batch_size", None)
         else:
-            self._sampler = range(len(loader))
+            self._sampler = _Numbers(loader)
             self._fetch = _Fetch(loader, _unchanged, batched=False)
         self.batches = length_of(self._sampler)
         self.samples = length_of(self._fetch.dataset)
+        # Any other sampler may have a memory: a list shuffled in place, a counter, a generator.
+        datasets = {id(part) for part in parts_of(self._fetch.dataset)}
+        samplers = [part for part in parts_of(self._sampler) if id(part) not in datasets]
+        custom = [part for part in samplers if not _is_stateless(part)]
+        self.seeks = not custom
+        self._counts_epochs = bool(custom) and not any(hasattr(s, "set_epoch") for s in samplers)
 
     def open(self, epoch: Epoch, start: Place, wanted: Callable[[int], bool]) -> Cursor:
         set_epoch(self._loader, epoch.number)
-        keys = itertools.islice(self._keys(epoch), start.taken, None)
+        whole = self._keys(epoch)
+        first = list(itertools.islice(whole, _FINGERPRINTED))
+        keys = itertools.islice(itertools.chain(first, whole), start.taken, None)
         tickets = (Ticket(epoch, *numbered) for numbered in enumerate(keys, start.taken))
         everyones, ahead = itertools.tee(tickets)
         mine = (ticket for ticket in ahead if wanted(ticket.number))
-        return _IndexedCursor(everyones, self._load(epoch, mine), wanted, start.taken)
+        order = fingerprints.of_keys(first, self._loader)
+        return _IndexedCursor(everyones, self._load(epoch, mine), wanted, start.taken, order)
+
+    def pass_over(self, epoch: Epoch) -> None:
+        if self._counts_epochs:
+            set_epoch(self._loader, epoch.number)
+            deque(self._keys(epoch), maxlen=0)
 
     def _keys(self, epoch: Epoch) -> Iterator[Any]:
         """The sampler's sequence. It may be endless, and may draw at any point of it."""
@@ -83,10 +106,13 @@ class Indexed(Source):
             if len(drawn) < _CHUNK:
                 return
 
-    def _load(self, epoch: Epoch, tickets: Iterator[Ticket]) -> Generator[Any, None, None]:
+    def _load(
+        self, epoch: Epoch, tickets: Generator[Ticket, None, None]
+    ) -> Generator[Any, None, None]:
         loader = self._loader
         if isinstance(loader, DataLoader) and loader.num_workers > 0:
-            with workers_for(loader, self._worker_loader) as ours:
+            # Unread tickets would tie resting workers to the loader, so that neither were freed.
+            with workers_for(loader, self._worker_loader) as ours, contextlib.closing(tickets):
                 sampler: Any = ours.sampler
                 sampler.tickets = tickets
                 assert ours.generator is not None
@@ -98,9 +124,8 @@ class Indexed(Source):
             yield self._fetch.here(ticket)
 
     def _worker_loader(self) -> DataLoader[Any]:
-        return loader_like(
-            self._loader, self._fetch, sampler=_Tickets(), batch_size=None, collate_fn=_unchanged
-        )
+        fetch = copy.copy(self._fetch)
+        return loader_like(self._loader, fetch, _unchanged, sampler=_Tickets(), batch_size=None)
 
 
 class _IndexedCursor(Cursor):
@@ -110,8 +135,10 @@ class _IndexedCursor(Cursor):
         batches: Generator[Any, None, None],
         wanted: Callable[[int], bool],
         taken: int,
+        order: int,
     ) -> None:
         self.taken = taken
+        self.order = order
         self._tickets = tickets
         self._batches = batches
         self._wanted = wanted
@@ -126,13 +153,21 @@ class _IndexedCursor(Cursor):
         self.taken += 1
         return next(self._batches) if self._wanted(self._seen.popleft().number) else None
 
-    def fingerprint(self) -> int:
-        self.available(8)
-        keys = repr([ticket.key for ticket in self._seen])
-        return derive_seed(re.sub(r" at 0x\w+|cuda:\d+", "", keys))
-
     def close(self) -> None:
         self._batches.close()
+
+
+class _Numbers:
+    """The sampler of a list of batches, which may have another length in each epoch."""
+
+    def __init__(self, batches: Any) -> None:
+        self._batches = batches
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(range(len(self)))
 
 
 class _Tickets:
@@ -159,6 +194,9 @@ class _Fetch:
             self._by_columns or (type(dataset) in _SEQUENCES and collate is _unchanged)
         )
 
+    def forget(self) -> None:
+        self.dataset, self._collate = None, _unchanged
+
     def here(self, ticket: Ticket) -> Any:
         if not self._may_draw:
             return self._batch(ticket.key)
@@ -182,6 +220,11 @@ class _Fetch:
         if getattr(self.dataset, "__getitems__", None):
             return self._collate(self.dataset.__getitems__(key))
         return self._collate([self.dataset[index] for index in key])
+
+
+def _is_stateless(sampler: Any) -> bool:
+    kind = type(sampler)
+    return kind in (*_SEQUENCES, _Numbers) or kind.__module__.startswith(_ORDINARY_ITERATION)
 
 
 def _is_plain(column: Any) -> bool:

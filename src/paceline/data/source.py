@@ -37,10 +37,12 @@ class Place:
     state: Any = None  # The loader's own `state_dict()`,
     state_at: int = 0  # as it was after this many batches.
     ended: bool = False
+    order: int | None = None  # The cursor's, to tell whether a resumed epoch is the same one.
 
 
 class Cursor(ABC):
     taken: int
+    order: int | None  # A fingerprint of the epoch's start, once that has been read.
 
     @abstractmethod
     def available(self, most: int) -> int:
@@ -54,11 +56,7 @@ class Cursor(ABC):
         """Call before looking past the end of a step, so that `place` can still point there."""
 
     def place(self) -> Place:
-        return Place(self.taken)
-
-    def fingerprint(self) -> int | None:
-        """Differs between processes whose loaders visibly give different sequences."""
-        return None
+        return Place(self.taken, order=self.order)
 
     @abstractmethod
     def close(self) -> None: ...
@@ -68,10 +66,14 @@ class Source(ABC):
     batches: int | None = None  # In an epoch, where the loader can tell.
     samples: int | None = None
     batch_size: int | None = None
+    seeks = False  # Whether opening an epoch again, at any place, is cheap and gives the same.
 
     @abstractmethod
     def open(self, epoch: Epoch, start: Place, wanted: Callable[[int], bool]) -> Cursor:
         """`wanted` picks, by their number in the epoch, the batches that this process needs."""
+
+    def pass_over(self, epoch: Epoch) -> None:  # noqa: B027 (a stream is too dear to read again)
+        """Leave the loader as reading `epoch` would, where later epochs may depend on that."""
 
 
 def parts_of(loader: Any) -> list[Any]:

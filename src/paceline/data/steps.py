@@ -1,17 +1,16 @@
 """`Steps`: a run's batches, grouped into optimizer updates, and the position among them."""
 
-import contextlib
-import dataclasses
+import copy
 import operator
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from paceline.data.dealer import Dealer, Hand
 from paceline.data.moving import to_device
 from paceline.data.source import Epoch, Place, Reading
-from paceline.data.streams import has_state
+from paceline.data.streams import ONLY_ONCE, is_read_once
 from paceline.group import Group, PerProcess
 from paceline.group.group import link_of
 from paceline.group.randomness import checked_seed
@@ -53,6 +52,19 @@ class _Position:
     loader_is_there: bool = False  # So that its state need not be loaded.
 
 
+@dataclass(slots=True)
+class _Open:
+    """An epoch that is being read."""
+
+    hands: Generator[Hand, None, None] | None = None
+    at: _Position | None = None  # Where its next hand starts.
+
+    def close(self) -> None:
+        hands, self.hands, self.at = self.hands, None, None
+        if hands is not None:
+            hands.close()
+
+
 class Steps(Generic[T]):
     """Iterates `Step`s until `epochs` or `max_steps` is reached; one epoch if neither is given.
 
@@ -81,8 +93,8 @@ class Steps(Generic[T]):
         self._epochs = None if epochs is None else checked_count("epochs", epochs, 0)
         if epochs is None and max_steps is None:
             self._epochs = 1
-        if isinstance(loader, Iterator) and (self._epochs or 0) > 1 and not has_state(loader):
-            raise ValueError(f"epochs={epochs}, but {_ONLY_ONCE}")
+        if is_read_once(loader) and (self._epochs or 0) > 1:
+            raise ValueError(f"epochs={epochs}, but {ONLY_ONCE}")
         settings = {"batches_per_step": self._per_step, "epochs": epochs, "max_steps": max_steps}
         seed = None if seed is None else checked_seed(seed)
         self._dealer = Dealer("Steps", world, loader, reading, seed, settings)
@@ -97,6 +109,8 @@ class Steps(Generic[T]):
             )
         self._seed = self._dealer.seed
         self._position = _Position()
+        self._open = _Open()
+        self._epochs_begun = 0
 
     def __len__(self) -> int:
         """The number of steps in the whole run, wherever it now stands."""
@@ -115,25 +129,14 @@ class Steps(Generic[T]):
         return True
 
     def __iter__(self) -> Iterator[Step[T]]:
-        while not self._is_over():
-            start = reached = self._position
-            hands = self._dealer.hands(
-                Epoch(self._seed, start.epoch),
-                self._per_step,
-                Place() if start.loader_is_there else start.place,
-                start.turn,
-                find_last=True,
-            )
-            with contextlib.closing(hands):
-                for hand in hands:
-                    step = self._step(hand)
-                    self._position = reached = self._after(hand)
-                    yield step
-                    # The body may have loaded a checkpoint, to go back.
-                    if self._position is not reached or self._is_over():
-                        break
-            if reached is start:
-                raise ValueError(_nothing_in(start))
+        # What cannot seek stays open between loops. All else gives up its workers.
+        epoch = _Open() if self._dealer.seeks else self._open
+        try:
+            while not self._is_over():
+                yield self._next(epoch)
+        finally:
+            if epoch is not self._open:
+                epoch.close()
 
     def state_dict(self) -> dict[str, Any]:
         """Inside the loop, it points at the next step."""
@@ -146,7 +149,7 @@ class Steps(Generic[T]):
             "inside_epoch": position.inside_epoch,
             "fit": self._fit(),
         }
-        place = dataclasses.asdict(position.place)
+        place = copy.deepcopy(vars(position.place))
         differs = self._dealer.reading == "own" or self._dealer.has_state
         return state | {"place": PerProcess(place) if differs else place}
 
@@ -161,6 +164,29 @@ class Steps(Generic[T]):
     def _plan_load(self, saved: dict[str, Any]) -> dict[str, Any]:
         self._saved_place(saved)
         return saved
+
+    def _next(self, epoch: _Open) -> Step[T]:
+        start = self._position
+        if epoch.hands is None or epoch.at is not start:  # A checkpoint may have been loaded.
+            epoch.close()
+            epoch.hands = self._hands(start)
+        epoch.at = None  # If reading fails, the next loop opens the epoch again.
+        hand = next(epoch.hands, None)
+        if hand is None:
+            raise ValueError(_nothing_in(start))
+        step = self._step(hand)
+        self._position = epoch.at = self._after(hand)
+        if hand.last or self._is_over():
+            epoch.close()
+        return step
+
+    def _hands(self, start: _Position) -> Generator[Hand, None, None]:
+        for skipped in range(self._epochs_begun, start.epoch):
+            self._dealer.pass_over(Epoch(self._seed, skipped))
+        self._epochs_begun = max(self._epochs_begun, start.epoch + 1)
+        place = Place() if start.loader_is_there else start.place
+        epoch = Epoch(self._seed, start.epoch)
+        return self._dealer.hands(epoch, self._per_step, place, start.turn, find_last=True)
 
     def _is_over(self) -> bool:
         position = self._position
@@ -229,10 +255,6 @@ _EMPTY = (
     "The loader is empty: it gives no batches. Check the dataset, and that drop_last does not "
     "drop its only batch."
 )
-_ONLY_ONCE = (
-    "a generator or iterator can be read only once. Pass an object whose __iter__ starts again, "
-    "such as a DataLoader or a list."
-)
 
 
 def _nothing_in(start: _Position) -> str:
@@ -241,7 +263,7 @@ def _nothing_in(start: _Position) -> str:
             f"The loader gives nothing after step {start.index - 1}, though its epoch had not "
             "ended. Resume with the data that the run began with."
         )
-    return _EMPTY if start.epoch == 0 else f"Epoch {start.epoch} has no batches: {_ONLY_ONCE}"
+    return _EMPTY if start.epoch == 0 else f"Epoch {start.epoch} has no batches: {ONLY_ONCE}"
 
 
 def checked_count(name: str, value: Any, least: int = 1) -> int:

@@ -1,6 +1,7 @@
 """Loaders that can only be read from the start, one batch after another."""
 
 import copy
+import inspect
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from paceline.data import fingerprints
 from paceline.data.source import (
     Cursor,
     Epoch,
@@ -21,11 +23,16 @@ from paceline.data.workers import loader_like, workers_for
 from paceline.group.randomness import Generators, derive_seed
 
 _END = object()
+ONLY_ONCE = (
+    "a generator or iterator can be read only once. Pass an object whose __iter__ starts again, "
+    "such as a DataLoader or a list."
+)
 
 
 class Stream(Source):
     def __init__(self, loader: Any) -> None:
         self._loader = loader
+        self._last_opened: Epoch | None = None
         if isinstance(loader, DataLoader):
             if loader.num_workers > 1 and not loader.in_order:
                 raise ValueError(
@@ -38,6 +45,9 @@ class Stream(Source):
         self.batches = length_of(copy.copy(loader) if type(loader) is DataLoader else loader)
 
     def open(self, epoch: Epoch, start: Place, wanted: Callable[[int], bool]) -> Cursor:
+        if epoch == self._last_opened and is_read_once(self._loader):
+            raise ValueError(f"The loader cannot go back to batch {start.taken}: {ONLY_ONCE}")
+        self._last_opened = epoch
         set_epoch(self._loader, epoch.number)
         if start.state is not None:
             self._loader.load_state_dict(copy.deepcopy(start.state))
@@ -60,6 +70,12 @@ def has_state(loader: Any) -> bool:
     return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
 
 
+def is_read_once(loader: Any) -> bool:
+    """A class with a `__next__` may well start again in an `__iter__` of its own."""
+    restarts = inspect.isfunction(getattr(type(loader), "__iter__", None))
+    return isinstance(loader, Iterator) and not restarts
+
+
 def saved_state(loader: Any) -> Any:
     return copy.deepcopy(loader.state_dict()) if has_state(loader) else None
 
@@ -67,6 +83,7 @@ def saved_state(loader: Any) -> Any:
 class _StreamCursor(Cursor):
     def __init__(self, loader: Any, epoch: Epoch, start: Place) -> None:
         self.taken = start.state_at
+        self.order = start.order
         self._loader = loader
         self._epoch = epoch
         self._generators = LoaderGenerators(loader)
@@ -77,13 +94,16 @@ class _StreamCursor(Cursor):
 
     def available(self, most: int) -> int:
         while len(self._read) < most and not self._ended:
+            number = self.taken + len(self._read)
             with self._generators.borrowed():
-                self._generators.seed(self._epoch.batch_seed(self.taken + len(self._read)))
+                self._generators.seed(self._epoch.batch_seed(number))
                 batch = next(self._batches, _END)
             if batch is _END:
                 self._ended = True
-            else:
-                self._read.append(batch)
+                break
+            self._read.append(batch)
+            if number == 0:
+                self.order = fingerprints.of_batch(batch)
         return min(most, len(self._read))
 
     def take(self) -> Any:
@@ -97,11 +117,11 @@ class _StreamCursor(Cursor):
 
     def place(self) -> Place:
         if self._ended and not self._read:
-            return Place(self.taken, saved_state(self._loader), self.taken, ended=True)
+            return Place(self.taken, saved_state(self._loader), self.taken, True, self.order)
         while len(self._states) > 1 and self._states[1][0] <= self.taken:
             self._states.popleft()
         state_at, state = self._states[0]
-        return Place(self.taken, state, state_at)
+        return Place(self.taken, state, state_at, order=self.order)
 
     def close(self) -> None:
         self._batches.close()
@@ -118,7 +138,7 @@ def _batches(loader: Any, epoch: Epoch) -> Generator[Any, None, None]:
     def build() -> DataLoader[Any]:
         batching = {name: getattr(loader, name) for name in ("batch_size", "drop_last")}
         wrapper = _Restarted(loader.dataset)
-        return loader_like(loader, wrapper, collate_fn=loader.collate_fn, **batching)
+        return loader_like(loader, wrapper, loader.collate_fn, **batching)
 
     with workers_for(loader, build) as ours:
         assert isinstance(ours.dataset, _Restarted)
@@ -132,6 +152,9 @@ class _Restarted(IterableDataset[Any]):
     def __init__(self, dataset: Iterable[Any]) -> None:
         self.dataset = dataset
         self._news = torch.zeros(2, dtype=torch.int64, device="cpu").share_memory_()
+
+    def forget(self) -> None:
+        self.dataset = ()
 
     def announce(self, epoch: Epoch) -> None:
         self._news[0] = epoch.batch_seed(-1)

@@ -13,10 +13,13 @@ from torch.utils.data import DataLoader, get_worker_info
 _resting: WeakKeyDictionary[DataLoader[Any], DataLoader[Any]] = WeakKeyDictionary()
 
 
-def loader_like(loader: DataLoader[Any], wrapper: Any, **batching: Any) -> DataLoader[Any]:
-    """Over `wrapper`, whose `dataset` is the user's."""
+def loader_like(
+    loader: DataLoader[Any], wrapper: Any, collate: Callable[[Any], Any], **batching: Any
+) -> DataLoader[Any]:
+    """Over `wrapper`, whose `dataset` is the user's until it is told to `forget`."""
     return DataLoader(
         wrapper,
+        collate_fn=_UsersFunction(collate),
         num_workers=loader.num_workers,
         pin_memory=loader.pin_memory,
         timeout=loader.timeout,
@@ -47,16 +50,28 @@ def workers_for(
 
 def _rest(loader: DataLoader[Any], ours: DataLoader[Any]) -> None:
     if loader.persistent_workers:
+        # The workers have their own copies. Ours may lead back to the loader, as a method of its
+        # owner does, and would then keep it and the workers alive for good.
+        parts: tuple[Any, ...] = (ours.dataset, ours.collate_fn, ours.worker_init_fn)
+        for part in parts:
+            part.forget()
         _resting[loader] = ours
 
 
 @dataclass
-class _StartWorker:
-    users_function: Callable[[int], None] | None
+class _UsersFunction:
+    function: Callable[[Any], Any] | None
 
+    def __call__(self, argument: Any) -> Any:
+        return self.function(argument) if self.function is not None else None
+
+    def forget(self) -> None:
+        self.function = None
+
+
+class _StartWorker(_UsersFunction):
     def __call__(self, worker: int) -> None:
         info: Any = get_worker_info()
         # The user's code expects to find its own dataset here. The object is frozen.
         object.__setattr__(info, "dataset", info.dataset.dataset)
-        if self.users_function is not None:
-            self.users_function(worker)
+        super().__call__(worker)
