@@ -67,7 +67,7 @@ def choose_fastest(optimizer: Optimizer, model: nn.Module) -> None:
         # Fused SGD fails on a parameter that gets its first gradient later than the others.
         # Elsewhere torch already picks `foreach` where that is faster.
         fusable = type(optimizer) in _ADAMS
-        if fusable and len({type(p) for p in parameters}) == 1 and all(map(_fuses, parameters)):
+        if fusable and all(map(_fuses, parameters)):
             group["fused"] = True
     _move_step_counts(optimizer)
 

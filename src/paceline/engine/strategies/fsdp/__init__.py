@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from torch import nn
+
 from paceline.engine.backend import Backend, Setup
-from paceline.engine.strategies.fsdp.recomputing import recompute_activations
+from paceline.engine.strategies.fsdp.recomputing import check_recomputable, recompute_activations
 from paceline.engine.strategies.fsdp.units import choose_units
 from paceline.engine.strategies.local import Local
 from paceline.engine.strategies.tensor.plan import TensorPlan, check_plan, planned_layers
@@ -70,9 +72,17 @@ class FSDP:
                 "different batches. Use a number that does, or leave it out to shard over all."
             )
         if self.activation_checkpointing:
+            check_recomputable(setup.model, units)
+        backend = self._spread(setup, units, layers)
+        if self.activation_checkpointing:  # Last, so that it goes around a compiled `forward`.
             recompute_activations(setup.model, units)
+        return backend
+
+    def _spread(
+        self, setup: Setup, units: list[nn.Module], layers: dict[nn.Module, Any]
+    ) -> Backend:
         # DTensor and torch's FSDP take most of a second to import.
-        if size > 1 or self.cpu_offload:
+        if setup.group.size > 1 or self.cpu_offload:
             from paceline.engine.strategies.fsdp.sharded import FullySharded
 
             return FullySharded(setup, self, units, layers)

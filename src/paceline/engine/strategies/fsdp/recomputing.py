@@ -13,23 +13,30 @@ from paceline.engine.blocks import transformers_models
 from paceline.engine.placing import saved_buffers
 
 
-def recompute_activations(model: nn.Module, units: list[nn.Module]) -> None:
-    """Of the outermost units. transformers does its own layers, whose caches need care."""
-    covered: set[nn.Module] = set()
-    for _, inner in transformers_models(model):
-        if inner.supports_gradient_checkpointing:
-            enable = getattr(inner, "activation_checkpointing_enable", None)
-            (enable or inner.gradient_checkpointing_enable)({"use_reentrant": False})
-            covered.update(inner.modules())
-    if not (units or covered):
+def check_recomputable(model: nn.Module, units: list[nn.Module]) -> None:
+    if not (units or _recomputing_by_themselves(model)):
         raise ValueError(
             f"activation_checkpointing=True, but this {type(model).__name__} repeats no block. "
             "Name the modules to recompute in `units`."
         )
+
+
+def recompute_activations(model: nn.Module, units: list[nn.Module]) -> None:
+    """Of the outermost units. transformers does its own layers, whose caches need care."""
+    covered: set[nn.Module] = set()
+    for inner in _recomputing_by_themselves(model):
+        enable = getattr(inner, "activation_checkpointing_enable", None)
+        (enable or inner.gradient_checkpointing_enable)({"use_reentrant": False})
+        covered.update(inner.modules())
     for unit in reversed(units):
         if unit not in covered and not isinstance(unit.forward, _Recomputed):
             unit.forward = _Recomputed(unit)
         covered.update(unit.modules())
+
+
+def _recomputing_by_themselves(model: nn.Module) -> list[Any]:
+    found = (inner for _, inner in transformers_models(model))
+    return [inner for inner in found if inner.supports_gradient_checkpointing]
 
 
 class _Recomputed:
@@ -47,7 +54,9 @@ class _Recomputed:
 
         # By position, since only there does torch look for the device whose generator to rewind.
         def forward(*values: Any) -> Any:
-            return self.__wrapped__(*values[:count], **dict(zip(names, values[count:])))  # noqa: B905
+            return self.__wrapped__(
+                *values[:count], **dict(zip(names, values[count:], strict=True))
+            )
 
         options: dict[str, Callable[[], Any]] = {}
         if self._buffers:
