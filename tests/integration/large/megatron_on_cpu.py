@@ -5,6 +5,7 @@ of its arithmetic and communication as it is.
 """
 
 import contextlib
+import logging
 import warnings
 from unittest import mock
 
@@ -37,7 +38,7 @@ def shims():
     states = {"_get_cuda_rng_state": get_state, "_set_cuda_rng_state": set_state}
     with mock.patch.multiple(torch.cuda, **cuda), mock.patch.multiple(random, **states):
         # It warns where the CPU's generator moves inside a region that is meant for the GPU's.
-        random.logging.getLogger(random.__name__).setLevel("ERROR")
+        logging.getLogger(random.__name__).setLevel("ERROR")
         yield
 
 
@@ -47,9 +48,9 @@ def laid_out(world, tensor):
     with shims() if world.device.type == "cpu" else contextlib.nullcontext():
         from megatron.core import parallel_state
 
-        if parallel_state.is_initialized():
-            if parallel_state.get_tensor_model_parallel_world_size() != tensor:
-                parallel_state.destroy_model_parallel()
+        begun = parallel_state.is_initialized()
+        if begun and parallel_state.get_tensor_model_parallel_world_size() != tensor:
+            parallel_state.destroy_model_parallel()
         grid = world.grid(tensor=tensor)
         paceline.Megatron.initialize(grid)
         yield grid

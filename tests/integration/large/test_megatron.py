@@ -1,11 +1,27 @@
 """The real megatron-core, against the same GPT in plain PyTorch on one process."""
 
+import gc
+import re
+import runpy
+from pathlib import Path
+
 import pytest
+import torch
+from safetensors.torch import save_file
+from torch import nn
 
 import paceline
-from tests.conformance import CHECKS, Subject
-from tests.harness import run
+from tests.conformance import CHECKS, Run, Subject, batches_of, reference, uneven_data
+from tests.harness import distributed, run
 from tests.integration.large.megatron_on_cpu import laid_out, logits, megatron_gpt, plain_gpt
+from tests.reference import Block, assert_same, seeded, windows
+
+EXAMPLE = Path(__file__).parents[3] / "examples" / "megatron_gpt.py"
+RECOMPUTED = {
+    "recompute_granularity": "full",
+    "recompute_method": "uniform",
+    "recompute_num_layers": 1,
+}
 
 
 class GPT(Subject):
@@ -31,3 +47,137 @@ def test_conformance(processes, tensor, check, tmp_path):
             check(GPT(grid), tmp_path)
 
     run(processes, on_each)
+
+
+@distributed(4)
+def test_a_run_resumes_on_other_layouts(world, tmp_path):
+    batches = batches_of(18)
+    for number, tensor in enumerate([2, 4, 1]):
+        with laid_out(world, tensor) as grid:
+            mine = Run(GPT(grid), seed=number)
+            checkpoints = paceline.Checkpoints(world, tmp_path, {"engine": mine.engine})
+            assert checkpoints.load() == (number - 1 if number else None)
+            mine.train([grid.data.split(batches[2 * number : 2 * number + 2])])
+            checkpoints.save(number)
+            checkpoints.wait()
+            model, _ = reference(mine.subject, windows(batches[: 2 * number + 2], 2))
+            mine.assert_weights(model.state_dict())
+        del checkpoints
+        gc.collect()
+
+
+@distributed(2)
+def test_load_weights_takes_each_slice_from_the_whole(world, tmp_path):
+    want = plain_gpt(seed=3).state_dict()
+    if world.is_main:
+        save_file(want, tmp_path / "model.safetensors")
+    world.barrier()
+    with laid_out(world, 2) as grid:
+        mine = Run(GPT(grid))
+        mine.engine.load_weights(tmp_path / "model.safetensors")
+        assert_same(list(mine.model.parameters()), list(mine.subject.model(3).parameters()), 0)
+        mine.assert_weights(want, limit=0)
+
+
+@distributed(4)
+def test_its_recomputation_reaches_no_other_model(world):
+    with laid_out(world, 2) as grid:
+        uneven_data(GPT(grid, **RECOMPUTED), None)
+        mine, critic = Run(GPT(grid, **RECOMPUTED)), nn.Linear(16, 1).double()
+        other = paceline.Engine(world, critic, torch.optim.SGD(critic.parameters()))
+        batches = grid.data.split(batches_of(6))
+        mine.engine.backward(lambda batch: critic(logits(mine.model, batch[0])).mean(), batches)
+        assert mine.engine.step().grad_norm > 0
+        assert critic.weight.grad is None
+        assert critic.weight.requires_grad
+        del other
+
+
+@distributed(4)
+def test_sequence_parallelism(world):
+    """Its GPT needs Apex or Transformer Engine for that, so these are its bare layers."""
+    plain = seeded(lambda: Block(8))
+    batches = list(torch.randn(3, 4, 2, 8, dtype=torch.float64))
+    with laid_out(world, 2) as grid:
+        from megatron.core import ModelParallelConfig, tensor_parallel
+
+        config = ModelParallelConfig(
+            tensor_model_parallel_size=2,
+            sequence_parallel=True,
+            use_cpu_initialization=True,
+            params_dtype=torch.float64,
+        )
+        usual = {"config": config, "init_method": nn.init.normal_, "skip_bias_add": False}
+        up = tensor_parallel.ColumnParallelLinear(8, 16, **usual)
+        down = tensor_parallel.RowParallelLinear(16, 8, bias=True, input_is_parallel=True, **usual)
+        model = nn.ModuleDict({"up": up, "down": down})
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        engine = paceline.Engine(grid, model, optimizer, strategy=paceline.Megatron())
+        plain.load_state_dict(world.broadcast(engine.weights()))
+
+        def loss(batch):
+            part = tensor_parallel.scatter_to_sequence_parallel_region(batch)
+            part = part + down(up(part)[0].tanh())[0]
+            whole = tensor_parallel.gather_from_sequence_parallel_region(part, False)
+            return whole.square().mean()
+
+        engine.backward(loss, grid.data.split(batches))
+        engine.step()
+    plain(torch.stack(batches)).square().mean().backward()
+    torch.optim.SGD(plain.parameters(), 0.1).step()
+    assert_same(engine.weights(), dict(plain.state_dict()) if world.is_main else {})
+
+
+def test_dropout_does_not_depend_on_the_data_axis():
+    def weights(world, rate):
+        with laid_out(world, 2) as grid:
+            mine = Run(GPT(grid, hidden_dropout=rate, attention_dropout=rate))
+            mine.train(mine.steps(batches_of(15), 3))
+            return mine.engine.weights()
+
+    two, four, without = (
+        run(*leg)[0] for leg in [(2, weights, 0.3), (4, weights, 0.3), (2, weights, 0)]
+    )
+    assert_same(four, two)
+    with pytest.raises(AssertionError):
+        assert_same(without, two, 1e-3)
+
+
+@distributed(2)
+def test_what_cannot_work_is_refused(world):
+    def refused(match, layout, model, kind=torch.optim.SGD, **options):
+        with pytest.raises(ValueError, match=match):
+            optimizer = kind(model.parameters())
+            paceline.Engine(layout, model, optimizer, strategy=paceline.Megatron(), **options)
+
+    with laid_out(world, 2) as grid:
+        refused("no megatron-core layer", grid, Block())
+        refused(r"splits layers over processes \[0, 1\]", world, megatron_gpt(2))
+        refused("Adafactor", grid, megatron_gpt(2), torch.optim.Adafactor)
+        refused("compile=True", grid, megatron_gpt(2), compile=True)
+        refused("perform_initialization=False", grid, megatron_gpt(2, perform_initialization=False))
+        with pytest.raises(ValueError, match="destroy_model_parallel"):
+            paceline.Megatron.initialize(world)
+    if not torch.cuda.is_available():
+        with pytest.raises(RuntimeError, match="only on CUDA"):
+            paceline.Megatron.initialize(grid)
+
+
+def test_the_example_learns_alike_on_any_layout_and_resumes(tmp_path):
+    (tmp_path / "text").write_text("Every process has a part to play. " * 30)
+
+    def losses(world, tensor, epochs, out=None):
+        with laid_out(world, tensor):
+            example, lines = runpy.run_path(str(EXAMPLE)), []
+            example["main"].__globals__["print"] = lines.append
+            sizes = {"width": 16, "length": 16, "batch_size": 4, "epochs": epochs}
+            example["main"](example["Settings"](tmp_path / "text", out, tensor, **sizes))
+        gc.collect()
+        return [float(re.search(r"loss (\S+)", line)[1]) for line in lines]
+
+    whole = run(2, losses, 1, 2)[0]
+    first, second = (
+        run(n, losses, 2, epochs, tmp_path / "out")[0] for n, epochs in [(4, 1), (2, 2)]
+    )
+    assert first + second == pytest.approx(whole, abs=2e-3)
+    assert whole[-1] < whole[0] - 0.2

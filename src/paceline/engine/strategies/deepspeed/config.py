@@ -32,6 +32,11 @@ _PASSED_ON = (
     "zero_force_ds_cpu_optimizer",
 )
 _SETTLED = (*_BATCH_SIZES, _ACCUMULATION, "gradient_clipping", *_HALVES)
+# Nearly every config has these, at DeepSpeed's defaults. The Engine's own loss scale serves.
+_LOSS_SCALE = (
+    *("loss_scale", "loss_scale_window", "initial_scale_power", "min_loss_scale"),
+    *("hysteresis", "consecutive_hysteresis", "auto_cast"),
+)
 _OWN_OBJECT = "Build it in PyTorch and pass it to the Engine."
 _ELSEWHERE = {
     "optimizer": _OWN_OBJECT,
@@ -82,7 +87,7 @@ def settled(config: dict[str, Any], setup: Setup) -> dict[str, Any]:
             f'clip_norm={clip_norm}. Set it on the Engine, and write "auto" in the config.'
         )
     result = {key: copy.deepcopy(config[key]) for key in _PASSED_ON if key in config}
-    result[ZERO] = _sized(result[ZERO], setup.model)
+    result[ZERO] = _sized(result[ZERO], setup.model) | {"stage": stage_of(config)}
     if (half := _half(config, setup)) is not None:
         result[half] = {"enabled": True} | ({"loss_scale": 1.0} if half == "fp16" else {})
     return result | {
@@ -167,8 +172,8 @@ def _half_problems(name: str, section: Any) -> Iterator[str]:
     if section.get("loss_scale", 0) not in (0, AUTO):
         yield f"{name}.loss_scale={section['loss_scale']!r}: the Engine scales the loss. Write 0."
     for key, value in section.items():
-        if value and key.endswith(("master_weights_and_grads", "optimizer_states")):
-            yield f"{name}.{key}: the optimizer works in float32. Remove it."
+        if key not in ("enabled", *_LOSS_SCALE) and not _is_off(value):
+            yield f"{name}.{key}: it would have no effect under Paceline. Remove it."
 
 
 def _zero_problems(config: dict[str, Any]) -> Iterator[str]:

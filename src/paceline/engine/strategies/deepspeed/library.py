@@ -1,7 +1,9 @@
 """Importing DeepSpeed, and having it shard a model."""
 
 import contextlib
+import functools
 import os
+import warnings
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -10,7 +12,7 @@ import torch
 from torch import nn
 
 from paceline.engine.placing import place
-from paceline.engine.strategies.deepspeed.config import stage_of, weights_dtype
+from paceline.engine.strategies.deepspeed.config import ZERO, stage_of, weights_dtype
 from paceline.extras import require
 from paceline.group import Group
 
@@ -38,6 +40,9 @@ def connect(group: Group) -> ModuleType:
     # Or its first start on a CPU compiles an all-reduce for over a minute.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed(auto_mpi_discovery=False)
+    # DeepSpeed calls these for every layer, and torch warns each time.
+    renamed = r"`torch\.distributed\.(all_gather_into|reduce_scatter)_tensor` is deprecated"
+    warnings.filterwarnings("ignore", renamed, FutureWarning)
     return deepspeed
 
 
@@ -49,6 +54,7 @@ def initialize(group: Group, holder: Holder, config: dict[str, Any], trained: li
             for parameter in holder.parameters():
                 if parameter.is_floating_point() and not is_partitioned(parameter):
                     vars(parameter)["_ds_zero_init_dtype"] = dtype
+            config = _with_linears_of_its_own(holder, config)
             deepspeed.zero.Init(module=holder, config_dict_or_path=config, dtype=dtype)
         place(holder, [], group.device)
         optimizer = torch.optim.Adam(trained) if trained else None
@@ -66,6 +72,23 @@ def whole_shape(parameter: torch.Tensor) -> torch.Size:
 def device_named(device: torch.device) -> contextlib.AbstractContextManager[None]:
     """DeepSpeed takes its device's index from LOCAL_RANK, which only some launchers set to that."""
     return _variables(LOCAL_RANK=str(device.index or 0), OMPI_COMM_WORLD_LOCAL_RANK=None)
+
+
+def _with_linears_of_its_own(model: nn.Module, config: dict[str, Any]) -> dict[str, Any]:
+    """torch's `linear` keeps the gathered weight for the backward pass, and DeepSpeed's does not.
+
+    DeepSpeed would put its own in place of torch's for every model in the process.
+    """
+    from deepspeed.runtime.zero.linear import zero3_linear_wrap
+
+    def forward(layer: nn.Linear, input: torch.Tensor) -> Any:
+        return zero3_linear_wrap(input, layer.weight, layer.bias)
+
+    if config[ZERO].get("memory_efficient_linear", True):
+        for module in model.modules():
+            if type(module).forward is nn.Linear.forward and "forward" not in vars(module):
+                module.forward = functools.partial(forward, module)  # type: ignore[arg-type]
+    return config | {ZERO: config[ZERO] | {"memory_efficient_linear": False}}
 
 
 @contextlib.contextmanager

@@ -84,9 +84,9 @@ def _check_with_deepspeed(setup: Setup, config: dict[str, Any]) -> None:
             f"DeepSpeed cannot keep float16 weights on this {setup.group.device.type}. "
             'Use bf16, or float32 weights and a config without "fp16".'
         )
-    for name, parameter in setup.model.named_parameters():
-        if is_partitioned(parameter) and parameter.dtype not in (dtype, torch.float32):
-            raise ValueError(
-                f"{name} was partitioned as {parameter.dtype}, but the config asks for {dtype}. "
-                "Give zero.Init the same precision."
-            )
+    stored = {p.dtype for p in setup.model.parameters() if is_partitioned(p)}
+    if stored and dtype not in stored:
+        raise ValueError(
+            f"The model was partitioned as {stored.pop()}, but the config asks for {dtype}. "
+            "Give zero.Init that dtype."
+        )
