@@ -236,6 +236,22 @@ def test_a_teacher_needs_no_optimizer(world, stage):
     assert_weights(world, engine, plain_teacher)
 
 
+@stages
+@distributed(2)
+def test_a_group_may_be_added_and_a_parameter_frozen_later(world, stage):
+    plain, model = seeded(Block, torch.float32), seeded(Block, torch.float32)
+    theirs, optimizer = sgd(plain.up), sgd(model.up)
+    engine = paceline.Engine(world, model, optimizer, strategy=zero(stage))
+    for one, its in [(plain, theirs), (model, optimizer)]:
+        its.add_param_group({"params": one.down.parameters(), "lr": 0.5})
+        one.up.bias.requires_grad_(False)
+    engine.backward(lambda batch: model(batch).square().mean(), world.split(rows(2)))
+    engine.step()
+    plain(torch.cat(rows(2))).square().mean().backward()
+    theirs.step()
+    assert_weights(world, engine, plain)
+
+
 @distributed(2)
 def test_dropout_draws_as_under_ddp(world):
     def weights(strategy):
@@ -322,12 +338,17 @@ def test_what_cannot_work_is_refused(world):
     refused("differs between processes", world, zero(1 + world.rank))
     refused("reduce_bucket_sise", world, zero(3, reduce_bucket_sise=5))
     refused("clip_norm=None", world, zero(2, {"gradient_clipping": 1.0}))
+    with pytest.raises(ValueError, match="statistics"):
+        strategy = zero(3, {"bf16": {"enabled": "auto"}})
+        paceline.Engine(world, nn.BatchNorm1d(8), strategy=strategy, precision="bf16")
     model = Block()
     model.up.requires_grad_(False)
     strategy = zero(3, {"gradient_clipping": 1.0})
     engine = paceline.Engine(world, model, sgd(model), strategy=strategy, clip_norm=1)
     with pytest.raises(TypeError, match="cannot be copied"):
         copy.deepcopy(model)
+    with pytest.raises(ValueError, match="sharded already"):
+        paceline.Engine(world, model, strategy=zero(3))
     model.up.requires_grad_(True)
     with pytest.raises(RuntimeError, match="was frozen"):
         engine.backward(lambda batch: model(batch).sum(), rows(1))

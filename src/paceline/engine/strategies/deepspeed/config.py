@@ -61,6 +61,7 @@ _REFUSED_IN_ZERO = (
 
 def checked(source: Any) -> dict[str, Any]:
     """A copy of the config in `source`. Raises for whatever could take effect in no Engine."""
+    config: dict[str, Any]
     if isinstance(source, Mapping):
         config, origin = _copied(source), "The DeepSpeed config"
     elif isinstance(source, str | os.PathLike):

@@ -19,8 +19,6 @@ T = TypeVar("T")
 
 
 class PartitionedWeights(Zero):
-    sync_each_batch = True
-
     def __init__(self, setup: Setup, config: dict[str, Any]) -> None:
         super().__init__(setup, config)
         # Without an optimizer, DeepSpeed builds only the part that gathers weights.

@@ -1,6 +1,8 @@
 """ZeRO 1 and 2: every process has the weights, and a partition of the summed gradient."""
 
 import contextlib
+import functools
+import weakref
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -19,18 +21,19 @@ class WholeWeights(Zero):
 
     def __init__(self, setup: Setup, config: dict[str, Any]) -> None:
         super().__init__(setup, config)
-        self.sync_each_batch = self._zero.partition_gradients
         self._waiting: deque[nn.Parameter] = deque()
         self._ready: set[Tensor] = set()
         self._sends_early = False
         for hook in self._zero._grad_acc_hooks:
             hook.remove()
+        # The model must not keep its Engine's optimizers alive.
+        on_gradient = functools.partial(WholeWeights._on_gradient, weakref.proxy(self))
         for parameter in self._trained:
-            parameter.register_post_accumulate_grad_hook(self._on_gradient)
+            weakref.finalize(self, parameter.register_post_accumulate_grad_hook(on_gradient).remove)
 
     @contextlib.contextmanager
     def reducing(self, sync: bool) -> Iterator[None]:
-        if not (sync or self.sync_each_batch):
+        if not (sync or self._zero.partition_gradients):
             yield
             return
         self._engine.set_gradient_accumulation_boundary(sync)

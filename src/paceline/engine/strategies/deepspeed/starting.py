@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.nn.modules.batchnorm import _NormBase
 from torch.optim import Optimizer
 
 from paceline.engine.accelerating import accelerate
@@ -23,6 +24,7 @@ def start(setup: Setup, given: dict[str, Any]) -> Backend:
     _check_processes(setup)
     _check_model(setup, stage)
     config = settled(given, setup)
+    _check_statistics(setup, config)
     if not config.get("zero_allow_untested_optimizer"):
         for optimizer in setup.optimizers:
             _check_optimizer(optimizer)
@@ -54,6 +56,8 @@ def _check_model(setup: Setup, stage: int) -> None:
     if stage == 3 and (setup.compile or setup.precision in FLOAT8):
         setting = "compile=True" if setup.compile else f"precision={setup.precision!r}"
         raise ValueError(f"{setting} does not work with ZeRO stage 3. Use stage 1 or 2, or FSDP.")
+    if any("pre_bwd_fn" in vars(module) for module in model.modules()):
+        raise ValueError("The model is sharded already, by another Engine. Pass a plain model.")
     if sparse_parameters(model):
         raise ValueError("DeepSpeed cannot shard sparse gradients. Pass sparse=False, or use DDP.")
     if setup.optimizers and not any(parameter.requires_grad for parameter in model.parameters()):
@@ -61,6 +65,20 @@ def _check_model(setup: Setup, stage: int) -> None:
     for name, parameter in model.named_parameters():
         if is_partitioned(parameter) and stage != 3:
             raise ValueError(f"{name} is partitioned already, so it needs stage 3, not {stage}.")
+
+
+def _check_statistics(setup: Setup, config: dict[str, Any]) -> None:
+    """DeepSpeed rounds a BatchNorm's weight and not its statistics, and torch refuses the mix."""
+    dtype = weights_dtype(config)
+    for name, module in setup.model.named_modules():
+        norm: Any = module
+        tracks = isinstance(module, _NormBase) and module.affine and module.track_running_stats
+        if tracks and dtype != torch.float32 and norm.running_mean.dtype != dtype:
+            raise ValueError(
+                f"{name} has {norm.running_mean.dtype} statistics, so DeepSpeed cannot keep its "
+                f'weight in {dtype}. Leave "bf16" and "fp16" out of the config: the Engine\'s '
+                "precision then works over float32 weights."
+            )
 
 
 def _check_optimizer(optimizer: Optimizer) -> None:

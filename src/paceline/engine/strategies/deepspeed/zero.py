@@ -50,10 +50,12 @@ class Zero(Parted):
         start_from_main(self.link, model)
         # DeepSpeed would make its float32 weights from the rounded ones.
         rounded = (p for p in model.parameters() if p.dtype != weights_dtype(config))
-        exact = {p: p.data for p in rounded if not (p.is_meta or is_partitioned(p))}
+        exact: dict[Tensor, Tensor] = {
+            p: p.data for p in rounded if not (p.is_meta or is_partitioned(p))
+        }
         # Host memory costs nothing until it is touched, and DeepSpeed takes a tensor at a time.
         allocate(model, setup.optimizers, torch.device("cpu"))
-        self._dtypes = {parameter: parameter.dtype for parameter in model.parameters()}
+        self._dtypes: dict[Tensor, torch.dtype] = {p: p.dtype for p in model.parameters()}
         self._trained = [p for p in model.parameters() if p.requires_grad and setup.optimizers]
         self._frozen = set(model.parameters()) - set(self._trained)
         self._reached: set[Tensor] = set()
@@ -72,8 +74,8 @@ class Zero(Parted):
                 part.local.data.copy_(part.cut(exact.pop(parameter)))
         self._renamed = Renamed({name: self._own(p) for name, p in model.named_parameters()})
         self.parameters = list(self._renamed.parameters())
-        for optimizer in setup.optimizers:
-            self._adopt(optimizer)
+        self._groups = 0
+        self._adopt_new_groups()
 
     @abstractmethod
     def _find_fragments(self) -> dict[Tensor, Fragment]:
@@ -128,6 +130,7 @@ class Zero(Parted):
         return total.sqrt() if isinstance(mine, Tensor) else total.sqrt().item()
 
     def update(self, clip_factor: Number | None, skip: Tensor | None = None) -> None:
+        self._adopt_new_groups()
         super().update(clip_factor, skip)
         self._publish()
 
@@ -140,6 +143,7 @@ class Zero(Parted):
             self._publish()
 
     def _stepped(self) -> nn.Module:
+        self._adopt_new_groups()
         return self._renamed
 
     def _joined(self, tensor: Tensor) -> Tensor:
@@ -147,6 +151,13 @@ class Zero(Parted):
 
     def _own(self, parameter: Tensor) -> Tensor:
         return self.parts[parameter].local if parameter in self.parts else parameter
+
+    def _adopt_new_groups(self) -> None:
+        groups = sum(len(optimizer.param_groups) for optimizer in self.optimizers)
+        if groups != self._groups:
+            self._groups = groups
+            for optimizer in self.optimizers:
+                self._adopt(optimizer)
 
     def _adopt(self, optimizer: Optimizer) -> None:
         """Its state, step counts included, stays by parameter, as under any strategy."""
