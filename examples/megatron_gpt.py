@@ -1,5 +1,6 @@
 """Train a small megatron-core GPT on the bytes of a text file. It needs CUDA devices.
 
+    export CUDA_DEVICE_MAX_CONNECTIONS=1
     paceline launch -n 4 examples/megatron_gpt.py --text input.txt --tensor 2
 
 With --out it saves at the end of each epoch, and resumes with any --tensor and process count.
@@ -43,6 +44,7 @@ def build_model(settings):
         attention_dropout=settings.dropout,
         tensor_model_parallel_size=settings.tensor,
         use_cpu_initialization=True,  # It draws each weight whole, so any `tensor` starts alike.
+        cuda_graph_scope=[],  # Its default warns.
     )
     return GPTModel(config, get_gpt_layer_local_spec(), 256, settings.length)
 

@@ -1,7 +1,7 @@
 """megatron-core on the CPU, for tests, and the same GPT in plain PyTorch.
 
-Its layers ask CUDA for a device and for generators. The shims answer with the CPU's, and leave all
-of its arithmetic and communication as it is.
+Its layers ask CUDA for a device, for generators and for autocast's state. The shims answer with the
+CPU's, and leave its arithmetic and communication as they are.
 """
 
 import contextlib
@@ -21,7 +21,12 @@ WIDTH, HEADS = 16, 4
 
 @contextlib.contextmanager
 def shims():
-    with warnings.catch_warnings(action="ignore"):  # That Transformer Engine and Apex are missing.
+    def on_cpu(decorator):
+        return lambda function=None, **_: decorator(function, device_type="cpu")
+
+    casts = {name: on_cpu(getattr(torch.amp, name)) for name in ("custom_fwd", "custom_bwd")}
+    # It warns that Transformer Engine and Apex are missing.
+    with warnings.catch_warnings(action="ignore"), mock.patch.multiple(torch.amp, **casts):
         import megatron.core.models.gpt.gpt_layer_specs  # noqa: F401
         from megatron.core.tensor_parallel import random
 

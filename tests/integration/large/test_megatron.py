@@ -40,7 +40,7 @@ class GPT(Subject):
 
 
 @pytest.mark.parametrize("check", CHECKS)
-@pytest.mark.parametrize(("processes", "tensor"), [(2, 1), (2, 2), (4, 2)])
+@pytest.mark.parametrize(("processes", "tensor"), [(1, 1), (2, 1), (2, 2), (4, 2)])
 def test_conformance(processes, tensor, check, tmp_path):
     def on_each(world):
         with laid_out(world, tensor) as grid:
@@ -126,6 +126,18 @@ def test_sequence_parallelism(world):
     plain(torch.stack(batches)).square().mean().backward()
     torch.optim.SGD(plain.parameters(), 0.1).step()
     assert_same(engine.weights(), dict(plain.state_dict()) if world.is_main else {})
+
+
+@distributed(4)
+def test_bf16_is_close_to_float32(world):
+    with laid_out(world, 2) as grid:
+        subject, batches = GPT(grid), batches_of(18)
+        subject.dtype = torch.float32
+        mine = Run(subject, precision="bf16")
+        norms = [update.grad_norm.item() for _, update in mine.train(mine.steps(batches, 3))]
+    want = [norm for _, norm in reference(subject, windows(batches, 3))[1]]
+    assert norms == pytest.approx(want, rel=0.03)
+    assert norms != pytest.approx(want, rel=1e-5)
 
 
 def test_dropout_does_not_depend_on_the_data_axis():

@@ -30,8 +30,9 @@ def initialize(grid: Grid) -> None:
         )
     state = core().parallel_state
     _ = grid.world.process_group  # Under a plain `python`, this starts it.
+    link.barrier("Megatron.initialize")
     if not state.is_initialized():
-        with link.agreed("Megatron.initialize"):
+        with link.guarded("Megatron.initialize"):
             state.initialize_model_parallel(grid.tensor.size, create_gloo_process_groups=False)
     check_layout(link_of(grid.tensor).ranks, link_of(grid.data).ranks)
     reseed()
