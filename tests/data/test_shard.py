@@ -2,6 +2,7 @@ import dataclasses
 import itertools
 import random
 from collections import UserDict, defaultdict, namedtuple
+from collections.abc import Mapping
 from types import MappingProxyType, SimpleNamespace
 
 import numpy as np
@@ -74,7 +75,7 @@ LOADERS = {
     "a stream": lambda: DataLoader(Rows(range(7)), 2),
     "a list": lambda: ["a", "b", "c"],
     "a generator": lambda: (number for number in range(5)),
-    "nothing": lambda: [],
+    "nothing": list,
 }
 
 
@@ -226,3 +227,36 @@ def test_batches_reach_the_device_with_their_types():
     assert moved["packed"].batch_sizes.is_cpu
     assert (moved["pair"].second[1], moved["record"].name) == ("text", "kept")
     assert batch["user"]["a"] is batch["record"].tensor is one
+
+
+class Views(list):
+    def __init__(self, first, second):
+        super().__init__([first, second])
+        self.name = "kept"
+
+
+class OnOneDevice(Mapping):
+    """As a TensorDict, which casts whatever is put in it."""
+
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def __getitem__(self, key):
+        return {"x": self.tensor}[key]
+
+    def __iter__(self):
+        return iter("x")
+
+    def __len__(self):
+        return 1
+
+    def to(self, device):
+        return OnOneDevice(self.tensor.to(device))
+
+
+def test_containers_with_constructors_of_their_own_reach_the_device():
+    one = torch.ones(2)
+    batch = Views(one, one), OnOneDevice(one), torch.nn.Linear
+    views, mapping, kind = to_device(batch, torch.device("meta"))
+    assert (type(views), views.name, kind) == (Views, "kept", torch.nn.Linear)
+    assert views[1].is_meta and mapping["x"].is_meta and batch[0][1] is one

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+from collections import UserDict
 from collections.abc import Callable, Mapping, MutableMapping
 from types import SimpleNamespace
 from typing import Any
@@ -15,7 +16,8 @@ def map_tensors(change: Callable[[Any], Any], value: Any) -> Any:
     """A copy of `value` with `change` applied to each tensor, and to whatever else has a `to`."""
     if isinstance(value, Tensor):
         return change(value)
-    if isinstance(value, Mapping):
+    # A BatchEncoding's `to` would move the user's own batch; a TensorDict must move as a whole.
+    if isinstance(value, dict | UserDict) or (isinstance(value, Mapping) and not _has_to(value)):
         items = {key: map_tensors(change, item) for key, item in value.items()}
         if not isinstance(value, MutableMapping):
             return type(value)(items)  # type: ignore[call-arg]
@@ -24,9 +26,13 @@ def map_tensors(change: Callable[[Any], Any], value: Any) -> Any:
             changed[key] = item
         return changed
     # Before tuples: a PackedSequence is one, and keeps a part of itself on the CPU.
-    if callable(getattr(value, "to", None)):
+    if _has_to(value):
         return change(value)
-    if isinstance(value, list | tuple):
+    if isinstance(value, list):
+        changed = copy.copy(value)
+        changed[:] = [map_tensors(change, item) for item in value]
+        return changed
+    if isinstance(value, tuple):
         parts = [map_tensors(change, item) for item in value]
         return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
     if fields := named_fields(value):
@@ -35,6 +41,10 @@ def map_tensors(change: Callable[[Any], Any], value: Any) -> Any:
             object.__setattr__(changed, name, map_tensors(change, item))
         return changed
     return value
+
+
+def _has_to(value: Any) -> bool:
+    return callable(getattr(value, "to", None)) and not isinstance(value, type)
 
 
 def named_fields(value: Any) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from paceline.engine.buffers import Buffers
 from paceline.engine.draws import Draws
 from paceline.engine.joining import NO_BATCH, Turn, take_turn
 from paceline.engine.loss import read_loss
+from paceline.engine.optimizers import KnownParameters
 from paceline.engine.outcomes import Number, Result
 from paceline.engine.precision import LossScale
 from paceline.engine.tally import Tally
@@ -46,11 +47,13 @@ class Accumulation:
         self._loss_scale = loss_scale
         self._generators = Generators(backend.device)
         self._tally = Tally(link)
+        self._known = KnownParameters(backend.parameters, backend.optimizers)
         self._buffers = Buffers(link, backend.model) if link.size > 1 else None
 
     def run(self, loss_fn: Callable[[Any], Any], step: Step[Any] | Sequence[Any]) -> Result:
         backend, link, roster = self._backend, self._link, self._backend.roster
         what = f"backward of step {step.index}" if isinstance(step, Step) else "backward"
+        self._known.check()
         batches, counts, seed = self._dealt(step)
         seed = self._draws.next_backward(seed)
         sums, rounds, roster.trace = _Sums(), max(counts), 0
@@ -63,12 +66,16 @@ class Accumulation:
                 for round in range(rounds):
                     self._generators.seed(derive_seed(seed, round * link.size + link.rank))
                     batch = batches[round] if round < len(batches) else NO_BATCH
+                    witness = self._has_gradient() if round else None
                     with take_turn(backend, loss_fn, batch, round >= min(counts)) as turn:
+                        if witness is not None and witness.grad is None:
+                            raise RuntimeError(_CLEARED)
                         self._add(turn, batch, round, counts, sums)
             with link.guarded(f"the gradient reduction in {what}"):
                 backend.wait()
                 call = f"{what} (the engine's call {self._draws.backward_calls})"
                 call += f" through the sharded units {roster.trace:x}" * bool(roster.trace)
+                call += self._buffers.changes() if self._buffers is not None else ""
                 loss, weight, used = self._tally.add_up(
                     call, sums.loss, sums.weight, backend.used()
                 )
@@ -111,6 +118,9 @@ class Accumulation:
         if self._buffers is not None and turn is not None and turn.real:
             self._buffers.statistics.note(round)
 
+    def _has_gradient(self) -> Tensor | None:
+        return next((one for one in self._backend.parameters if one.grad is not None), None)
+
     def _find_unit(self, weight: float, count: int) -> None:
         """From the run's first batch that has weight, which is the same on any process count."""
         first = next(filter(None, self._link.all_gather("the first backward", weight)), None)
@@ -147,6 +157,10 @@ class Accumulation:
 
 
 _UNGUARDED = contextlib.nullcontext()
+_CLEARED = (
+    "The loss function cleared the gradients, and with them this step's earlier batches. Leave "
+    "zero_grad() out: engine.step() clears them. For an input's gradient, use torch.autograd.grad."
+)
 
 
 def _number(value: Tensor) -> Number:

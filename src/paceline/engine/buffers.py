@@ -11,6 +11,7 @@ from paceline.engine.placing import follow_main
 from paceline.group.link import Link
 
 _NORM_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
+_SHAPE_RULE = " (a saved buffer needs one shape on all processes; give a cache persistent=False)"
 
 
 class Buffers:
@@ -22,23 +23,42 @@ class Buffers:
         combined = set(norm_layers(model))
         # By name, since a module may replace a buffer rather than write to it.
         self._others = [
-            (module, name)
-            for module in model.modules()
-            for name, _ in module.named_buffers(recurse=False)
+            (module, name, f"{path}.{name}".lstrip("."))
+            for path, module in model.named_modules()
+            for name, _ in module._buffers.items()  # Those that are None may be filled later.
             if name not in module._non_persistent_buffers_set
             if not (module in combined and name in _NORM_BUFFERS)
         ]
-        self._own = [getattr(module, name) for module, name in self._others]
+        self._own = [getattr(module, name) for module, name, _ in self._others]
+        self._shapes = list(map(_shape, self._own))
+        self._changed = False
+
+    def changes(self) -> str:
+        """Call before `agree`, and go on only if all got the same words: else sizes would clash."""
+        changed = ""
+        for index, (module, name, key) in enumerate(self._others):
+            buffer = getattr(module, name) if name in module._buffers else None
+            if buffer is not self._own[index]:  # The new one may be a view of the user's data.
+                self._own[index] = buffer = _copy(buffer)
+                if buffer is not None:
+                    module._buffers[name] = buffer
+            if (shape := _shape(buffer)) != self._shapes[index]:
+                changed += f", which left the buffer {key} "
+                changed += "None" if shape is None else f"with shape {tuple(shape)}"
+        self._changed = bool(changed)
+        return changed and changed + _SHAPE_RULE
 
     def agree(self, rounds: int) -> None:
         """Every member calls it."""
         self.statistics.combine(rounds)
-        for index, (module, name) in enumerate(self._others):
-            buffer = getattr(module, name)
-            if buffer is not self._own[index]:  # The new one may be a view of the user's data.
-                self._own[index] = module._buffers[name] = _copy(buffer)
+        if self._changed:
+            self._shapes = list(map(_shape, self._own))
         if self._own:
             follow_main(self._link, [buffer for buffer in self._own if buffer is not None])
+
+
+def _shape(buffer: torch.Tensor | None) -> torch.Size | None:
+    return None if buffer is None else buffer.shape
 
 
 def _copy(buffer: torch.Tensor | None) -> torch.Tensor | None:
@@ -57,6 +77,6 @@ def buffers_restored(models: Iterable[nn.Module]) -> Iterator[None]:
     try:
         yield
     finally:
-        with torch.no_grad():
-            for module, name, buffer, values in kept:
-                module._buffers[name] = buffer.copy_(values)
+        for module, name, buffer, values in kept:
+            buffer.data.copy_(values.detach())  # Keeps its version, which says whether it ran.
+            module._buffers[name] = buffer

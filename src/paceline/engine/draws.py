@@ -19,11 +19,14 @@ class Draws:
 
     def next_backward(self, seed: int | None) -> int:
         self.backward_calls += 1
+        # So that an evaluation which a restart leaves out does not shift all later ones.
+        self.predict_calls = 0
         return derive_seed(self.seed if seed is None else seed, self._model, self.backward_calls)
 
     def next_predict(self) -> int:
         self.predict_calls += 1
-        return derive_seed(self.seed, self._model, "predict", self.predict_calls)
+        calls = self.backward_calls, self.predict_calls
+        return derive_seed(self.seed, self._model, "predict", calls)
 
     def state_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("seed", "backward_calls", "predict_calls")}

@@ -51,6 +51,8 @@ def read_loss(returned: Any, batch: Any) -> tuple[Tensor, float, Any]:
 def count_samples(batch: Any) -> int:
     """The length that all parts of a batch share. Raises ValueError where that is unclear."""
     counts = _possible_counts(batch, outermost=True)
+    if counts is not None and len(counts) > 1 and _is_images_and_targets(batch):
+        return len(batch[0])
     if counts is None or len(counts) != 1:
         lengths = set(counts or ())
         map_tensors(lambda part: lengths.update(getattr(part, "shape", ())[:1]), batch)
@@ -77,6 +79,20 @@ def _possible_counts(value: Any, outermost: bool = False) -> set[int] | None:
         return {len(value)} | (as_columns or set())
     parts = value if isinstance(value, Mapping) else named_fields(value)
     return _common([_possible_counts(part) for part in parts.values()])
+
+
+def _is_images_and_targets(batch: Any) -> bool:
+    """A detector's batch, whose images may all happen to have as many boxes as colours."""
+    if not isinstance(batch, list | tuple) or len(batch) < 2:
+        return False
+    images, targets = batch[:2]
+    return (
+        isinstance(images, list | tuple)
+        and isinstance(targets, list | tuple)
+        and len(images) == len(targets)
+        and all(isinstance(image, Tensor) and image.dim() == 3 for image in images)
+        and all(isinstance(target, Mapping) for target in targets)
+    )
 
 
 def _common(possibilities: list[set[int] | None]) -> set[int] | None:

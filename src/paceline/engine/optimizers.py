@@ -47,6 +47,30 @@ def check_optimizers(model: nn.Module, optimizers: Sequence[Any]) -> None:
             seen.add(parameter)
 
 
+class KnownParameters:
+    """A parameter that is made after the Engine would get no gradient, and nothing would fail."""
+
+    def __init__(self, parameters: Sequence[Tensor], optimizers: Sequence[Optimizer]) -> None:
+        self._optimizers = optimizers
+        # A back end may have put tensors of its own there. Holding them keeps their ids in use.
+        self._held = [*parameters, *(p for one in optimizers for p in parameters_of(one))]
+        self._ids = set(map(id, self._held))
+
+    def check(self) -> None:
+        for optimizer in self._optimizers:
+            for group in optimizer.param_groups:
+                if self._ids.issuperset(map(id, group["params"])):
+                    continue
+                for parameter in group["params"]:
+                    if isinstance(parameter, nn.Parameter) and id(parameter) not in self._ids:
+                        raise ValueError(
+                            f"The {type(optimizer).__name__} holds a parameter of shape "
+                            f"{tuple(parameter.shape)} that the model did not have when this "
+                            "Engine was built, so it would get no gradient. Make it a part of the "
+                            "model, and build a new Engine."
+                        )
+
+
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 

@@ -82,7 +82,14 @@ def follow_main(link: Link, tensors: Iterable[Tensor]) -> None:
         if link.rank != 0:
             for tensor, part in zip(bundle, message.split([t.nbytes for t in bundle]), strict=True):
                 aligned = part.clone() if part.storage_offset() % tensor.itemsize else part
-                tensor.copy_(aligned.view(tensor.dtype).view(tensor.shape))
+                _overwrite(tensor, aligned.view(tensor.dtype).view(tensor.shape))
+
+
+def _overwrite(tensor: Tensor, values: Tensor) -> None:
+    if 0 in (strides := tensor.stride()):  # An expanded tensor cannot be written to as it is.
+        once = tuple(slice(None if stride else 1) for stride in strides)
+        tensor, values = tensor[once], values[once]
+    tensor.copy_(values)
 
 
 def bundles(tensors: Iterable[Tensor], most_bytes: float) -> Iterator[list[Tensor]]:

@@ -108,7 +108,7 @@ def _compute_below(
     if harmless and any(_computes(module, buffers, way) for way in ways if way):
         buffers = []
     # The old weight_norm and spectral_norm keep such an attribute, and renew it in each call.
-    renewed = {name.rpartition("_")[0] for name in module._parameters}
+    renewed = {name.rpartition("_")[0] for name, _ in module._parameters.items()}
     attributes = [
         name
         for name, value in vars(module).items()

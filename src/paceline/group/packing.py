@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from paceline.group.channel import as_bytes
 
@@ -43,13 +43,13 @@ class _Packer(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if not isinstance(obj, Tensor):
             return NotImplemented
-        if obj.requires_grad:
-            if self._for_gather:
-                raise ValueError(
-                    f"gather got a tensor of shape {tuple(obj.shape)} that requires grad, and its "
-                    "gradient would be lost. Pass tensor.detach(), or gather under torch.no_grad()."
-                )
-            obj = obj.detach()
+        if obj.requires_grad and self._for_gather:
+            raise ValueError(
+                f"gather got a tensor of shape {tuple(obj.shape)} that requires grad, and its "
+                "gradient would be lost. Pass tensor.detach(), or gather under torch.no_grad()."
+            )
+        if obj.requires_grad or type(obj) is nn.Parameter:
+            return _leaf, (obj.detach(), isinstance(obj, nn.Parameter), obj.requires_grad)
         accelerated = not (self._for_gather or obj.is_cpu)
         plain = obj.layout is torch.strided and not (obj.is_quantized or obj.is_nested)
         if type(obj) is Tensor and plain:
@@ -72,6 +72,10 @@ def _dense(
     if not memory:
         return _placed(torch.empty(shape, dtype=dtype, device="cpu"), accelerated)
     return _placed(torch.frombuffer(memory, dtype=dtype).view(shape).clone(), accelerated)
+
+
+def _leaf(values: Tensor, is_parameter: bool, requires_grad: bool) -> Tensor:
+    return nn.Parameter(values, requires_grad) if is_parameter else values.requires_grad_()
 
 
 def _special(saved: bytes, accelerated: bool) -> Tensor:

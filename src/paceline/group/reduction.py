@@ -13,6 +13,7 @@ from paceline.group.channel import Op
 from paceline.group.link import Link
 
 _OPS = ("sum", "mean", "min", "max")
+_UNSENDABLE = (torch.int16, torch.uint16, torch.uint32)  # gloo and NCCL reduce none of these.
 
 
 def reduce(link: Link, value: Any, op: str) -> Any:
@@ -51,9 +52,17 @@ def _reduce_scalar(link: Link, value: Any, name: str, op: Op) -> Any:
 
 
 def _reduce_tensor(link: Link, value: Tensor, name: str, op: Op) -> Tensor:
-    total = value.clone(memory_format=torch.contiguous_format)
+    if value.layout is not torch.strided:
+        raise TypeError(f"reduce takes a dense tensor, not a {value.layout}. Pass its to_dense().")
+    sent = torch.int64 if value.dtype in _UNSENDABLE else value.dtype
+    total = value.to(sent, memory_format=torch.contiguous_format, copy=True)
     if link.size > 1:
         what = f"reduce({name!r}) of shape {tuple(value.shape)}, {value.dtype}, {value.device.type}"
+        channel = link.host if total.is_cpu else link.tensors
         with link.agreed(what):
-            (link.host if total.is_cpu else link.tensors).all_reduce(total, op)
-    return total
+            channel.all_reduce(total, op)
+            if op != "sum" and value.is_floating_point():  # gloo keeps or drops a NaN by its rank.
+                nans = value.isnan().to(torch.uint8).contiguous()
+                channel.all_reduce(nans, "max")
+                total.masked_fill_(nans.bool(), torch.nan)
+    return total.to(value.dtype)
