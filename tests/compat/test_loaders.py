@@ -125,7 +125,7 @@ class Scores:
 
 
 @pytest.mark.parametrize("ragged", [False, True])
-@distributed(2, 3)
+@distributed(1, 2, 3)
 def test_gathering_any_structure(world, ragged):
     def boxes(index):
         return torch.full((index if ragged else 3, 4), index)
@@ -139,6 +139,8 @@ def test_gathering_any_structure(world, ragged):
             "pair": (batch, [batch.float(), batch[:, None]]),
             "array": batch.cpu().numpy(),
             "scores": Scores(batch, names),
+            "tokens": batch.repeat_interleave(3),
+            "repeated": batch[0].repeat(2),
             "large": batch[:, None].expand(-1, 9000).bfloat16(),
         }
 
@@ -149,6 +151,8 @@ def test_gathering_any_structure(world, ragged):
     assert [one.tolist() for one in flat(part["tensors"] for part in parts)] == expected
     assert flat(part["mixed"]["names"] for part in parts) == names
     assert flat(part["scores"].names for part in parts) == names
+    assert flat(part["tokens"] for part in parts) == sorted(ids * 3)
+    assert flat(part["repeated"] for part in parts) == [0, 0, 2, 2, 4, 4, 6]
     assert parts[0]["mixed"]["none"] is None
     assert isinstance(parts[0]["array"], np.ndarray)
     for pick in (

@@ -205,7 +205,7 @@ def test_a_file_cannot_run_code_and_a_bad_one_changes_nothing(world, tmp_path):
     simple(1.0)[0].save_state(tmp_path / "state")
     torch.save(Surprise(), tmp_path / "state/random_states_0.pkl")
     accelerator, model, _ = simple(2.0)
-    with pytest.raises(ValueError, match="random_states_0.pkl is damaged, or holds objects"):
+    with pytest.raises(ValueError, match=r"random_states_0\.pkl is damaged, or holds objects"):
         accelerator.load_state(tmp_path / "state")
     assert not (tmp_path / "ran").exists()
     assert model.weight.item() == 2

@@ -1,7 +1,7 @@
 """Accelerate's rules for dealing samples to processes, and for padding the last round."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -122,7 +122,9 @@ class BatchSamplerShard(Sampler[list[int]]):
 
     def __iter__(self) -> Iterator[list[int]]:
         if self.num_processes == 1:
-            yield from itertools.islice(self.batch_sampler, self.skip, None)
+            for batch in itertools.islice(self.batch_sampler, self.skip, None):
+                self.last_round = Round((len(batch),) if isinstance(batch, Sized) else None)
+                yield batch
             return
         batches = self._parts() if self.split_batches else map(list, self.batch_sampler)
         for shares, found in itertools.islice(self.rule().deal(batches), self.skip, None):
@@ -131,7 +133,7 @@ class BatchSamplerShard(Sampler[list[int]]):
                 yield shares[self.process_index]
 
     def _parts(self) -> Iterator[list[int]]:
-        previous = self.batch_size
+        previous: Any = self.batch_size
         for batch in self.batch_sampler:
             if previous != self.batch_size or len(batch) > previous:
                 raise ValueError(

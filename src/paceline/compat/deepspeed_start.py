@@ -18,7 +18,7 @@ from paceline.compat import rounds
 from paceline.compat.deepspeed_plugin import DeepSpeedPlugin, DummyOptim, DummyScheduler
 from paceline.compat.loaders import DataLoaderShard
 from paceline.compat.optimizers import DeepSpeedOptimizerWrapper, DeepSpeedSchedulerWrapper
-from paceline.compat.reduction import fetch_idle
+from paceline.compat.reduction import fetch_idle_before
 from paceline.engine.strategies.deepspeed.library import connect, device_named
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ def start(accelerator: "Core", objects: list[Any]) -> Started:
     with link.guarded("DeepSpeed's start"), device_named(world.device):
         engine, inner, _, schedule = deepspeed.initialize(model=model, config=config, **arguments)
     if plugin.zero_stage == 3:
-        model.register_forward_pre_hook(fetch_idle, prepend=True)
+        fetch_idle_before(model)
     wrapper = None if optimizer is None else DeepSpeedOptimizerWrapper(inner)
     replaced = {id(model): engine, id(optimizer): wrapper}
     if scheduler is not None:

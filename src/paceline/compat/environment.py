@@ -1,4 +1,4 @@
-"""Accelerate's environment variables. transformers reads them too, so the launcher must set them."""
+"""Accelerate's environment variables. transformers reads them too, so the launcher sets them."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""The random generators: seeding them, making them agree, and their state as Accelerate saves it."""
+"""The random generators: seeding them, making them agree, and their state in Accelerate's form."""
 
 import random
 from collections.abc import Sequence

@@ -8,7 +8,7 @@ from paceline.group.startup import started_world
 
 
 class MultiProcessAdapter(logging.LoggerAdapter[logging.Logger]):
-    """Each call also takes `main_process_only` and `in_order`; every process makes an ordered one."""
+    """Calls also take `main_process_only` and `in_order`. Every process makes an ordered one."""
 
     def __init__(self, logger: logging.Logger, extra: Any = None) -> None:
         super().__init__(logger, extra)
@@ -32,7 +32,8 @@ class MultiProcessAdapter(logging.LoggerAdapter[logging.Logger]):
     def warning_once(self, *args: Any, **kwargs: Any) -> None:
         if repr(args) not in self._warned:
             self._warned.add(repr(args))
-            self.warning(*args, **{"stacklevel": 2} | kwargs)
+            kwargs["stacklevel"] = kwargs.get("stacklevel", 1) + 1
+            self.warning(*args, **kwargs)
 
 
 def get_logger(name: str, log_level: str | None = None) -> MultiProcessAdapter:

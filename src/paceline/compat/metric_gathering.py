@@ -14,8 +14,7 @@ from paceline.compat.structures import honor_type, leaves, refill
 
 
 def gather_for_metrics(value: Any, as_objects: bool) -> Any:
-    if not rounds.world().launched:
-        return value
+    is_launched = rounds.world().launched
     shares = collect("gather_for_metrics", value)
     loop = rounds.current_loop()
     found = loop.round if loop else rounds.Round()
@@ -24,7 +23,10 @@ def gather_for_metrics(value: Any, as_objects: bool) -> Any:
         # Repeats go to the last processes of a padded round; `collect` has left out stand-ins.
         shares = shares[: rounds.world().size - len(found.repeats)]
         sizes = sizes and sizes[: len(shares)]
-    joiner = _Joiner(sizes, found.keep)
+    full = loop.loader.total_batch_size if loop and loop.is_last else None
+    joiner = _Joiner(sizes, found.keep, full and full // rounds.world().size * len(shares))
+    if not is_launched:
+        return joiner.trim(value) if isinstance(value, Tensor) and value.ndim else value
     if as_objects and not isinstance(shares[0], Mapping):
         return joiner.samples(shares)
     return joiner.join(shares)
@@ -34,15 +36,25 @@ def gather_for_metrics(value: Any, as_objects: bool) -> Any:
 class _Joiner:
     sizes: tuple[int, ...] | None
     keep: int | None
+    full: int | None  # How many samples the last round would have, had the data not run out.
+
+    def trim(self, rows: Any) -> Any:
+        dealt = sum(self.sizes or ())
+        if dealt and len(rows) == self.full:  # Trainer repeats a loss for a whole batch.
+            return rows[: self.keep or dealt]
+        if self.keep is None:
+            return rows
+        per_sample, rest = divmod(len(rows), dealt)  # Several, for flattened tokens.
+        return rows[: self.keep * (1 if rest else per_sample)]
 
     def join(self, shares: list[Any]) -> Any:
         first = shares[0]
         if all(share is None for share in shares):
             return None
         if all(isinstance(share, Tensor) for share in shares):
-            return join_rows(shares).detach()[: self.keep]
+            return self.trim(join_rows(shares).detach())
         if all(isinstance(share, np.ndarray) for share in shares):
-            return np.concatenate([np.atleast_1d(share) for share in shares])[: self.keep]
+            return self.trim(np.concatenate([np.atleast_1d(share) for share in shares]))
         if all(isinstance(share, Mapping) for share in shares):
             if any(share.keys() != first.keys() for share in shares):
                 raise ValueError(
@@ -70,7 +82,7 @@ class _Joiner:
         if len({len(share) for share in shares}) > 1:
             return True
         items = [item for share in shares for item in share]
-        batchlike = Tensor | np.ndarray | list | tuple | Mapping
+        batchlike = (Tensor, np.ndarray, list, tuple, Mapping)
         if isinstance(shares[0], tuple):
             return not any(isinstance(item, batchlike) or item is None for item in items)
         arrays = [[leaf for leaf in leaves(one) if isinstance(leaf, Tensor)] for one in shares]

@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from paceline.compat import environment, rounds
 from paceline.compat.constants import DDPCommunicationHookType
 from paceline.compat.inspection import extract_model_from_parallel
+from paceline.compat.optimizers import AcceleratedOptimizer
 from paceline.compat.reduction import Reduction, Replicas, Replicated, Shards
 from paceline.compat.settings import (
     AutocastKwargs,
@@ -28,8 +29,9 @@ from paceline.engine.placing import follow_main
 from paceline.engine.precision import COMPUTE_DTYPES
 from paceline.engine.rebinding import rebinding
 from paceline.engine.starting import start_backend
-from paceline.engine.strategies import DDP, Strategy
+from paceline.engine.strategies import DDP, FSDP, Strategy
 from paceline.engine.unfilled import allocate
+from paceline.group.pieces import is_dtensor
 
 OnForward = Callable[[Reduction], None]
 
@@ -67,6 +69,8 @@ def start(strategy: Strategy, model: nn.Module, precision: str, *, alone: bool =
     setup = Setup(
         group=world.alone if alone else world, model=model, optimizers=[], precision=chosen
     )
+    if not isinstance(strategy, FSDP):
+        _refuse_empty("meta" in _device_kinds(model))
     if not alone:
         rounds.together()
     return start_backend(strategy, setup)
@@ -101,8 +105,11 @@ def shard(
     own = [one for one in optimizers if all(p in names for p in parameters_of(one))]
     with rebinding(model, own):
         _complete_from_main(model)
+        for parameter in model.parameters() if precision != "no" else ():
+            if parameter.requires_grad and parameter.dtype in COMPUTE_DTYPES.values():
+                parameter.data = parameter.data.float()  # As Accelerate does, under FSDP alone.
         backend = start(strategy, model, precision)
-    if backend.link.size > 1:
+    if any(map(is_dtensor, model.parameters())):
         Shards(backend, on_forward)
         replaced = dict(model.named_parameters())
         _successors.update({parameter: replaced[name] for parameter, name in names.items()})
@@ -111,12 +118,8 @@ def shard(
 def _complete_from_main(model: nn.Module) -> None:
     """With `cpu_ram_efficient_loading`, transformers leaves parts out on the other processes."""
     link = rounds.together()
-    is_empty = any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
-    if link.broadcast("prepare", is_empty):
-        raise refusal(
-            "Preparing a model on the meta device",
-            "Load its weights on the main process first, or use paceline.Engine's load_weights.",
-        )
+    is_empty = "meta" in _device_kinds(model)
+    _refuse_empty(link.broadcast("prepare", is_empty))
     if environment.flag("FSDP_CPU_RAM_EFFICIENT_LOADING") or any(
         link.all_gather("prepare", is_empty)
     ):
@@ -125,8 +128,9 @@ def _complete_from_main(model: nn.Module) -> None:
             follow_main(link, model.buffers())  # The back end sends only those that are saved.
 
 
-def follow_sharding(optimizer: Optimizer) -> None:
+def follow_sharding(prepared: AcceleratedOptimizer) -> None:
     """For an optimizer that is prepared after its model, or that spans several."""
+    optimizer = prepared.optimizer
     for group in optimizer.param_groups:
         parameters: list[Tensor] = group["params"]
         if any(p in _successors and optimizer.state.get(p) for p in parameters):
@@ -135,13 +139,42 @@ def follow_sharding(optimizer: Optimizer) -> None:
                 "Prepare it in one call with its model, or load its state afterwards."
             )
         parameters[:] = [_successors.get(parameter, parameter) for parameter in parameters]
+    if len(set(map(is_dtensor, parameters_of(optimizer)))) > 1:
+        from torch.distributed.tensor.experimental import implicit_replication
+
+        prepared.around_step = implicit_replication  # Or `foreach` refuses the mixture.
 
 
 def compile_in_place(model: nn.Module, plugin: TorchDynamoPlugin, *, by_block: bool) -> None:
     if "backend" in (options := plugin.to_kwargs()):
         blocks = repeated_blocks(model) if by_block or plugin.use_regional_compilation else []
         for module in blocks or [model]:
-            module.compile(**options)
+            # As `Module.compile` does, which would capture nothing of torch's own modules.
+            module._compiled_call_impl = functools.partial(torch.compile(_call, **options), module)
+
+
+def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return module._call_impl(*args, **kwargs)
+
+
+def move(model: nn.Module, device: torch.device) -> None:
+    """A model that is there already is left alone, since a quantized one refuses `to`."""
+    _refuse_empty("meta" in _device_kinds(model))
+    here = torch.empty(0, device=device).device
+    if any(tensor.device != here for tensor in (*model.parameters(), *model.buffers())):
+        model.to(device)
+
+
+def _device_kinds(model: nn.Module) -> set[str]:
+    return {tensor.device.type for tensor in (*model.parameters(), *model.buffers())}
+
+
+def _refuse_empty(is_empty: bool) -> None:
+    if is_empty:
+        raise refusal(
+            "Preparing a model on the meta device",
+            "Load its weights first, or use paceline.Engine and its load_weights.",
+        )
 
 
 def refuse_spread(model: nn.Module) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from paceline.compat import rounds
-from paceline.compat.structures import concatenate, recursively_apply, tensors_in
+from paceline.compat.structures import recursively_apply, tensors_in
 from paceline.group.channel import as_bytes
 from paceline.group.link import Link
 
@@ -168,6 +168,6 @@ def pad_across_processes(
         shape = list(value.shape)
         shape[dim] = longest - shape[dim]
         padding = value.new_full(shape, pad_index)
-        return concatenate([padding, value] if pad_first else [value, padding], dim)
+        return torch.cat([padding, value] if pad_first else [value, padding], dim)
 
     return recursively_apply(pad, tensor)

@@ -1,5 +1,6 @@
 """Prepared optimizers and schedulers, which stand still while gradients accumulate."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ class AcceleratedOptimizer(Optimizer):
         self.optimizer = optimizer
         self.scaler = scaler
         self.gradient_state = GradientState()
+        self.around_step: Callable[[], Any] = contextlib.nullcontext
         self._overflows: list[Tensor] = []
 
     def __getattr__(self, name: str) -> Any:
@@ -60,7 +62,10 @@ class AcceleratedOptimizer(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         if not self.gradient_state.sync_gradients:
             return None
-        arguments = () if closure is None else (closure,)
+        with self.around_step():
+            return self._step(*() if closure is None else (closure,))
+
+    def _step(self, *arguments: Any) -> Any:
         if self.scaler is None or not self.scaler.is_enabled():
             return self.optimizer.step(*arguments)
         result = self.scaler.step(self.optimizer, *arguments)
@@ -123,7 +128,7 @@ class DeepSpeedOptimizerWrapper(AcceleratedOptimizer):
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         pass
 
-    def step(self, closure: Callable[[], Any] | None = None) -> None:
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         pass
 
     @property

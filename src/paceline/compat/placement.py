@@ -32,7 +32,7 @@ def init_on_device(device: torch.device, include_buffers: bool | None = None) ->
             yield
         return
 
-    def move(module: nn.Module, name: str, parameter: Any) -> nn.Parameter | None:
+    def move(module: nn.Module, name: str, parameter: Any) -> Any:
         if parameter is None or parameter.device == torch.device(device):
             return None  # As it is, which keeps a tied weight tied.
         return _replacement(parameter, parameter.to(device))
@@ -88,7 +88,18 @@ def _only_device(device_map: DeviceMap | str) -> Any:
     return places.pop()
 
 
-def dispatch_model(model: Any, device_map: DeviceMap, *args: Any, **offloading: Any) -> Any:
+def dispatch_model(
+    model: Any,
+    device_map: DeviceMap,
+    main_device: Any = None,
+    state_dict: Any = None,
+    offload_dir: Any = None,
+    offload_index: Any = None,
+    offload_buffers: bool = False,
+    skip_keys: Any = None,
+    preload_module_classes: Any = None,
+    force_hooks: bool = False,
+) -> Any:
     """The options for offloading mean nothing on one device."""
     model.to(_only_device(device_map))
     model.hf_device_map = dict(device_map)
@@ -101,11 +112,15 @@ def load_checkpoint_in_model(
     device_map: DeviceMap | str | None = None,
     offload_folder: Any = None,
     dtype: torch.dtype | str | None = None,
-    *args: Any,
+    offload_state_dict: bool = False,
+    offload_buffers: bool = False,
+    keep_in_fp32_modules: list[str] | None = None,
+    offload_8bit_bnb: bool = False,
     strict: bool = False,
-    **offloading: Any,
+    full_state_dict: bool = True,
+    broadcast_from_rank0: bool = False,
 ) -> None:
-    if offloading.get("keep_in_fp32_modules") or offloading.get("broadcast_from_rank0"):
+    if keep_in_fp32_modules or broadcast_from_rank0:
         raise refusal("Loading with keep_in_fp32_modules or broadcast_from_rank0")
     device = None if device_map is None else _only_device(device_map)
     kind = getattr(torch, dtype.removeprefix("torch.")) if isinstance(dtype, str) else dtype
@@ -136,11 +151,27 @@ def load_checkpoint_and_dispatch(
     device_map: DeviceMap | str | None = None,
     max_memory: Any = None,
     no_split_module_classes: Any = None,
-    **options: Any,
+    offload_folder: Any = None,
+    offload_buffers: bool = False,
+    dtype: torch.dtype | str | None = None,
+    offload_state_dict: bool | None = None,
+    skip_keys: Any = None,
+    preload_module_classes: Any = None,
+    force_hooks: bool = False,
+    strict: bool = False,
+    full_state_dict: bool = True,
+    broadcast_from_rank0: bool = False,
 ) -> nn.Module:
     if max_memory is not None:
         raise refusal("max_memory", "Leave it out, or shard the model with FSDP.")
-    load_checkpoint_in_model(model, checkpoint, device_map, **options)
+    load_checkpoint_in_model(
+        model,
+        checkpoint,
+        device_map,
+        dtype=dtype,
+        strict=strict,
+        broadcast_from_rank0=broadcast_from_rank0,
+    )
     return model if device_map is None else model.to(_only_device(device_map))
 
 

@@ -96,7 +96,7 @@ class Processes:
         if isinstance(inputs, list | tuple | range):
             share = [inputs[position] for position in positions]
             return tuple(share) if isinstance(inputs, tuple) else share
-        if isinstance(inputs, getattr(sys.modules.get("datasets"), "Dataset", ())):
+        if (datasets := sys.modules.get("datasets")) and isinstance(inputs, datasets.Dataset):
             return inputs.select(positions)
         raise TypeError(
             f"A {type(inputs).__name__} cannot be split between processes. "

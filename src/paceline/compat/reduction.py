@@ -7,15 +7,17 @@ Accelerate's scripts run the backward pass themselves, so the back end is entere
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from paceline.compat import rounds
 from paceline.data.moving import map_tensors
+from paceline.engine import gradients
 from paceline.engine.backend import Backend
 from paceline.engine.placing import follow_main, saved_buffers
+from paceline.group.pieces import is_dtensor
 
 ATTRIBUTE = "_paceline_reduction"
 
@@ -49,6 +51,7 @@ class Reduction(ABC):
         finally:
             self._is_driven = False
 
+    @torch._disable_dynamo
     def watch(self, output: Any) -> None:
         """Called with what the model returns."""
         if torch.is_grad_enabled() and torch._C._current_graph_task_id() == -1:
@@ -117,8 +120,8 @@ class Replicas(Reduction):
                     pass
 
     def _marks(self) -> list[tuple[int, int] | None]:
-        gradients = (parameter.grad for parameter in self.backend.parameters)
-        return [None if one is None else (id(one), one._version) for one in gradients]
+        found = (parameter.grad for parameter in self.backend.parameters)
+        return [None if one is None else (id(one), one._version) for one in found]
 
     @contextlib.contextmanager
     def _averaging(self) -> Iterator[None]:
@@ -144,27 +147,42 @@ class Replicas(Reduction):
 class Shards(Reduction):
     def __init__(self, backend: Backend, on_forward: Callable[[Reduction], None]) -> None:
         super().__init__(backend, on_forward)
-        root: Any = vars(backend)["_holder"]
-        for module in root.modules():
-            if hasattr(module, "set_gradient_divide_factor"):
-                module.set_gradient_divide_factor(float(backend.link.size))
+        # The root gathers large weights in half precision only if it is opened under autocast.
+        opening = contextlib.ExitStack()
+        backend.model.register_forward_pre_hook(
+            _eagerly(lambda: opening.enter_context(backend.autocast())), prepend=True
+        )
+        backend.model.register_forward_pre_hook(_eagerly(opening.close))
         for module in backend.model.modules():
-            if module is backend.model or hasattr(module, "set_gradient_divide_factor"):
-                module.register_forward_pre_hook(fetch_idle, prepend=True)
+            if module is backend.model or hasattr(module, "reshard"):
+                fetch_idle_before(module)
         backend.model.register_forward_hook(lambda _, __, output: self.watch(output))
         vars(backend.model)[ATTRIBUTE] = self
 
     @contextlib.contextmanager
     def _reducing(self, is_only_model: bool) -> Iterator[None]:
-        with self.backend.link.guarded("backward"), self.backend.reducing(self.syncs):
+        backend, count = self.backend, self.backend.link.size
+        if self.syncs:
+            # The shards hold a mean and get a sum. Setting them aside would take twice the memory.
+            gradients.scale(gradients.of(list(filter(is_dtensor, backend.parameters))), count)
+        with backend.link.guarded("backward"), backend.reducing(self.syncs):
             yield
         if self.syncs:
-            self._finish(1.0, self.backend.used())
+            self._finish(1 / count, backend.used())
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def fetch_idle(module: nn.Module, arguments: Any) -> None:
-    rounds.together()
+def _eagerly(action: Callable[[], object]) -> Callable[..., None]:
+    """As a hook that changes no argument, and that compiled code does not trace."""
+
+    def hook(*_: Any) -> None:
+        action()
+
+    return cast(Callable[..., None], torch.compiler.disable(hook))
+
+
+def fetch_idle_before(module: nn.Module) -> None:
+    """Calling a sharded module needs every process."""
+    module.register_forward_pre_hook(_eagerly(rounds.together), prepend=True)
 
 
 class Replicated(nn.parallel.DistributedDataParallel):

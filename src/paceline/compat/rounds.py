@@ -9,6 +9,7 @@ import contextlib
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from paceline.compat import environment
 from paceline.group import Group, init
@@ -30,7 +31,7 @@ class Round:
 class Loop:
     """One pass over a prepared loader."""
 
-    def __init__(self, loader: object) -> None:
+    def __init__(self, loader: Any) -> None:
         self.loader = loader
         self.round = Round()
         self.is_last = False
@@ -90,7 +91,7 @@ _loops: list[Loop] = []
 
 
 @contextlib.contextmanager
-def looping(loader: object) -> Iterator[Loop]:
+def looping(loader: Any) -> Iterator[Loop]:
     loop = Loop(loader)
     _loops.append(loop)
     try:

@@ -36,7 +36,7 @@ def variant(loader: Loader, **changes: Any) -> Loader:
 def stateful(loader: Loader) -> Loader:
     """The same loader as torchdata's, which can say where it stands."""
     module = require("torchdata.stateful_dataloader", extra="compat")
-    if isinstance(loader, module.StatefulDataLoader):
+    if issubclass(type(loader), module.StatefulDataLoader):
         return loader
     options = {name: getattr(loader, name) for name in _LOADER_OPTIONS.split()}
     built = module.StatefulDataLoader(loader.dataset, batch_size=None, **options)
@@ -63,7 +63,8 @@ class Source:
         return found
 
     def _rounds(self) -> Dealt:
-        return ((batch, Round()) for batch in self.loader)
+        for batch in self.loader:
+            yield batch, Round((rows,) if (rows := _rows(batch)) else None)
 
 
 class Indexed(Source):
@@ -87,11 +88,13 @@ class Indexed(Source):
         self.shard.skip, self.shard.even_batches = skip, self.even
         self.shard.last_round = Round()
         size = self.shard.rule().size
-        usual = Round((size,) * self.shard.num_processes if size else None)
+        usual = Round((size,) * rounds.world().size if size else None)
         return ((batch, usual) for batch in self.loader)
 
     def final(self, found: Round) -> Round:
         last = self.shard.last_round
+        if self.shard.num_processes != rounds.world().size:  # It is split already.
+            return Round()
         return Round(repeats=last.repeats, stand_ins=last.stand_ins) if self._single else last
 
 

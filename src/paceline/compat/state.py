@@ -21,6 +21,7 @@ from paceline.compat.settings import (
     TorchDynamoPlugin,
 )
 from paceline.compat.unsupported import refusal
+from paceline.engine.strategies.deepspeed.library import connect as connect_deepspeed
 from paceline.group import Group, init
 from paceline.group.group import link_of
 from paceline.group.startup import started_world
@@ -105,6 +106,7 @@ def _describe(world: Group, cpu: bool) -> dict[str, Any]:
         backend = link_of(world).connection.backend.rpartition(":")[2]
     if environment.flag("ACCELERATE_USE_DEEPSPEED"):
         kind = DistributedType.DEEPSPEED
+        connect_deepspeed(world)
     return {
         "_cpu": cpu,
         "backend": backend,
@@ -173,6 +175,7 @@ class AcceleratorState(PartialState):
         self._shared_state.update(vars(self))
 
     def _adopt_deepspeed(self) -> None:
+        connect_deepspeed(rounds.world())  # Before transformers loads a model through it.
         first, *_ = plugins = list(self._named_plugins().values())
         for plugin in plugins:
             plugin.set_mixed_precision(self.mixed_precision)

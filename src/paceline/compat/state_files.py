@@ -10,6 +10,7 @@ from paceline.compat.inspection import extract_model_from_parallel
 from paceline.compat.optimizers import DeepSpeedOptimizerWrapper, DeepSpeedSchedulerWrapper
 from paceline.compat.reduction import Shards, reduction_of
 from paceline.engine.optimizers import parameters_of
+from paceline.group.pieces import is_dtensor
 
 if TYPE_CHECKING:
     from paceline.compat.accelerator.core import Core
@@ -59,7 +60,7 @@ class StateFiles:
         return parts
 
     def _is_split(self, optimizer: Any) -> bool:
-        return any(hasattr(parameter, "full_tensor") for parameter in parameters_of(optimizer))
+        return any(map(is_dtensor, parameters_of(optimizer)))
 
     def _split_optimizers(self) -> list[tuple[int, Any]]:
         numbered = enumerate(self._accelerator._optimizers if self._sharded else ())

@@ -85,10 +85,10 @@ class Handover:
         self._grace = _GRACE_SECONDS
         self._topic = ""
 
-    def begin(self, target: Path) -> None:
-        """Name this save by its folder, and by how many calls the processes have made together."""
+    def begin(self) -> None:
+        """Name this save by how many calls the processes have made together."""
         link = self._link
-        name = f"save_state/{link.ranks[0]}/{link.guard.counts['world']}/{target.name}"
+        name = f"save_state/{link.ranks[0]}/{link.guard.counts['world']}"
         _saves[name] += 1
         self._topic = f"{name}/{_saves[name]}"
 

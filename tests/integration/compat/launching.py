@@ -32,9 +32,11 @@ def on_accelerate(processes, script, out, *arguments):
     return records(out, processes, served=False)
 
 
-def on_paceline(processes, script, out, *arguments, flags=()):
-    (config := out / "launch.yaml").write_text(f"use_cpu: true\nnum_processes: {processes}\n")
-    launcher = ["-m", "paceline", "accelerate", "launch", "--config_file", config, *flags]
+def on_paceline(processes, script, out, *arguments, settings=""):
+    (config := out / "launch.yaml").write_text(
+        f"use_cpu: true\nnum_processes: {processes}\n{settings}"
+    )
+    launcher = ["-m", "paceline", "accelerate", "launch", "--config_file", config]
     start(*launcher, SCRIPTS / script, out, *arguments)
     return records(out, processes, served=True)
 
@@ -52,7 +54,9 @@ def differences(found, expected, tolerance=1e-5, path=""):
     elif isinstance(expected, list | tuple) and type(found) is type(expected):
         if len(found) != len(expected):
             return [f"{path}: {found} instead of {expected}"]
-        pairs = [(f"{path}[{n}]", *pair) for n, pair in enumerate(zip(found, expected, strict=True))]
+        pairs = [
+            (f"{path}[{n}]", *pair) for n, pair in enumerate(zip(found, expected, strict=True))
+        ]
     else:
         return [] if _close(found, expected, tolerance) else [f"{path}: {found}, not {expected}"]
     return [line for at, *pair in pairs for line in differences(*pair, tolerance, at)[:3]]

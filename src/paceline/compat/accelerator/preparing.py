@@ -1,6 +1,7 @@
 """`prepare` and its kin."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,13 +17,12 @@ from paceline.compat.inspection import extract_model_from_parallel
 from paceline.compat.optimizers import AcceleratedOptimizer, AcceleratedScheduler
 from paceline.compat.reduction import Reduction, reduction_of
 from paceline.engine.optimizers import choose_fastest
-from paceline.engine.placing import place
 from paceline.engine.strategies import DDP
 
 
 class Preparing(Core):
     def prepare(self, *args: Any, device_placement: Sequence[bool] | None = None) -> Any:
-        """Each model, optimizer, loader and scheduler, ready for the job. Others come back as is."""
+        """Each model, optimizer, loader and scheduler, ready for the job. Others pass through."""
         placements = [None] * len(args) if device_placement is None else list(device_placement)
         if len(placements) != len(args):
             raise ValueError(
@@ -43,7 +43,7 @@ class Preparing(Core):
             raise ValueError("DummyOptim and DummyScheduler need DeepSpeed. Pass real ones.")
         else:
             optimizers = [_plain(one) for one in args if isinstance(one, Optimizer)]
-            prepare_each(nn.Module, lambda *given: self._prepare_model(*given, False, optimizers))
+            prepare_each(nn.Module, functools.partial(self._prepare_model, optimizers=optimizers))
             prepare_each(Optimizer, self.prepare_optimizer)
         prepare_each(DataLoader, self.prepare_data_loader)
         prepare_each(LRScheduler, lambda scheduler, _: self.prepare_scheduler(scheduler))
@@ -54,10 +54,14 @@ class Preparing(Core):
     ) -> Any:
         """With `evaluation_mode`, the model gets its device and precision, and stays whole."""
         only_runs = evaluation_mode or self.deepspeed_plugin is not None
-        return self._prepare_model(model, device_placement, only_runs, [])
+        return self._prepare_model(model, device_placement, only_runs)
 
     def _prepare_model(
-        self, model: Any, placement: bool | None, only_runs: bool, optimizers: list[Optimizer]
+        self,
+        model: Any,
+        placement: bool | None,
+        only_runs: bool = False,
+        optimizers: Sequence[Optimizer] = (),
     ) -> Any:
         is_wrapped = isinstance(model, nn.parallel.DistributedDataParallel)
         if not (is_wrapped or deepspeed_start.is_engine(model)) and reduction_of(model) is None:
@@ -73,7 +77,7 @@ class Preparing(Core):
         return model
 
     def _start_model(
-        self, model: Any, placement: bool | None, only_runs: bool, optimizers: list[Optimizer]
+        self, model: Any, placement: bool | None, only_runs: bool, optimizers: Sequence[Optimizer]
     ) -> Any:
         precision = self.mixed_precision if self.native_amp else "no"
         plugin, prepared = None if only_runs else self.state.fsdp_plugin, model
@@ -86,11 +90,11 @@ class Preparing(Core):
         elif precision == "fp8":
             models.start(DDP(), model, precision, alone=True)
         elif self.device_placement if placement is None else placement:
-            place(model, [], self.device)
+            models.move(model, self.device)
         models.add_autocast(model, precision, self.device, self.autocast_handler)
         models.compile_in_place(model, self.state.dynamo_plugin, by_block=plugin is not None)
         for optimizer in self._optimizers:
-            models.follow_sharding(optimizer.optimizer)
+            models.follow_sharding(optimizer)
         return prepared
 
     def _remember(self, reduction: Reduction) -> None:
@@ -117,7 +121,7 @@ class Preparing(Core):
         prepared = prepared or AcceleratedOptimizer(optimizer)
         prepared.gradient_state, prepared.scaler = self.gradient_state, self.scaler
         plain = prepared.optimizer
-        models.follow_sharding(plain)
+        models.follow_sharding(prepared)
         choose_fastest(plain, nn.ModuleList(self._models))
         if self.device_placement if device_placement is None else device_placement:
             for parameter, state in plain.state.items():

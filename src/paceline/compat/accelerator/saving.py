@@ -106,7 +106,7 @@ class Saving(Core):
 
     def _save_as_writer(self, state: StateFiles, target: Path) -> None:
         rounds.fetch_idle()
-        self._handover.begin(target)
+        self._handover.begin()
         with self._handover.announcing(), self._new_folder(target) as folder:
             state.write_shared(folder, state.run_save_hooks(folder))
             files.write_pickle(state.own(), own_file(folder, self.process_index))
@@ -115,7 +115,7 @@ class Saving(Core):
 
     def _hand_over(self, state: StateFiles, target: Path) -> None:
         rounds.fetch_idle()
-        self._handover.begin(target)
+        self._handover.begin()
         with tempfile.TemporaryDirectory() as scratch:
             # Hooks run on every process, and may make calls together.
             (folder := Path(scratch, target.resolve().name)).mkdir()

@@ -14,6 +14,7 @@ from paceline.compat.reduction import reduction_of
 from paceline.compat.settings import AutocastKwargs
 from paceline.compat.unsupported import refusal
 from paceline.engine import gradients
+from paceline.group.pieces import is_dtensor
 
 
 class Training(Preparing):
@@ -101,10 +102,9 @@ class Training(Preparing):
             return self._deepspeed and self._deepspeed.get_global_grad_norm()
         chosen = self._unscaled(parameters)
         found = [parameter.grad for parameter in chosen if parameter.grad is not None]
-        if any(hasattr(gradient, "full_tensor") for gradient in found):
+        if any(map(is_dtensor, found)):
             with rounds.together().guarded("clip_grad_norm_"):
-                norm = torch.nn.utils.clip_grad_norm_(chosen, max_norm, norm_type)
-                return norm.full_tensor()  # type: ignore[attr-defined]
+                return self._clip_shards(chosen, max_norm, norm_type).to(found[0].dtype)
         if norm_type != 2 or not found or not all(gradient.is_cpu for gradient in found):
             return torch.nn.utils.clip_grad_norm_(chosen, max_norm, norm_type)
         stored = gradients.of(chosen)
@@ -112,6 +112,17 @@ class Training(Preparing):
         if not size + 1e-6 <= max_norm:
             gradients.scale(stored, max_norm / (size + 1e-6))
         return torch.tensor(size, dtype=found[0].real.dtype)
+
+    def _clip_shards(self, chosen: list[Any], max_norm: float, norm_type: float) -> Tensor:
+        wanted = {id(parameter) for parameter in chosen if parameter.grad is not None}
+        for backend in (one.backend for one in self._reductions if norm_type == 2):
+            if wanted == {id(p) for p in backend.parameters if p.grad is not None}:
+                norm = torch.as_tensor(backend.grad_norm(), dtype=torch.float64)
+                backend.scale_gradients((max_norm / (norm + 1e-6)).clamp(max=1.0))
+                return norm
+        spread: Any = torch.nn.utils.clip_grad_norm_(chosen, max_norm, norm_type)
+        whole: Tensor = spread.full_tensor()
+        return whole
 
     def clip_grad_value_(self, parameters: Any, clip_value: float) -> None:
         if self.deepspeed_plugin is not None:

@@ -101,7 +101,7 @@ def _merge(from_file: dict[str, Any], flags: dict[str, Any]) -> tuple[dict[str, 
 
 
 def set_up_process(connected: bool) -> None:
-    """As under Accelerate, a lone process is a plain one, unless its strategy needs a connection."""
+    """As under Accelerate, a lone process is a plain one, unless its strategy must connect."""
     install()
     if not connected and os.environ["WORLD_SIZE"] == "1":
         for name in list(filter(_LAUNCHER_VARIABLE.fullmatch, os.environ)):

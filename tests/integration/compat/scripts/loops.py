@@ -124,10 +124,13 @@ def collectives():
     if accelerator.is_last_process:
         accelerator.set_trigger()
     yield "trigger", [accelerator.check_trigger(), accelerator.check_trigger()]
-    yield "decorators", [
-        accelerator.on_main_process(lambda: "main")(),
-        accelerator.on_last_process(lambda: "last")(),
-    ]
+    yield (
+        "decorators",
+        [
+            accelerator.on_main_process(lambda: "main")(),
+            accelerator.on_last_process(lambda: "last")(),
+        ],
+    )
     names = accelerator.prepare(DataLoader(list("abcde"), 2))
     yield "strings", [accelerator.gather_for_metrics(batch) for batch in names]
 

@@ -1,0 +1,115 @@
+import functools
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule, ShardingStrategy
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy, size_based_auto_wrap_policy
+
+from paceline import compat
+from paceline.compat import Accelerator
+from paceline.compat import FullyShardedDataParallelPlugin as Plugin
+from tests.compat.support import assert_weights, loader, loss_of, network, reference
+from tests.harness import distributed
+
+LINEARS = ("0.0", "1.0", "2")
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, {"units": None, "shard_over": None, "reshard_after_forward": True}),
+        ({"reshard_after_forward": "false"}, {"reshard_after_forward": False}),
+        ({"reshard_after_forward": "shard_grad_op"}, {"reshard_after_forward": False}),
+        ({"sharding_strategy": ShardingStrategy.HYBRID_SHARD}, {"shard_over": "node"}),
+        ({"sharding_strategy": "3"}, {"shard_over": 1}),
+        ({"cpu_offload": True}, {"cpu_offload": True}),
+        ({"transformer_cls_names_to_wrap": "A, B"}, {"units": ("A", "B")}),
+        ({"auto_wrap_policy": "no_wrap"}, {"units": ()}),
+        ({"auto_wrap_policy": "SIZE_BASED_WRAP", "min_num_params": 20}, {"units": LINEARS[:2]}),
+        ({"auto_wrap_policy": ModuleWrapPolicy([nn.Linear])}, {"units": LINEARS}),
+        (
+            {"auto_wrap_policy": functools.partial(size_based_auto_wrap_policy, min_num_params=5)},
+            {"units": LINEARS},
+        ),
+    ],
+)
+def test_the_plugin_as_a_strategy(options, expected):
+    strategy = Plugin(**options).strategy(network(), "no", None)
+    assert {name: getattr(strategy, name) for name in expected} == expected
+
+
+def test_the_plugin_refuses_what_it_cannot_do():
+    with pytest.raises(ValueError, match="use one of TRANSFORMER_BASED_WRAP"):
+        Plugin(auto_wrap_policy="by_magic")
+    with pytest.raises(NotImplementedError, match="ignored_modules"):
+        Plugin(ignored_modules=[nn.ReLU()])
+    with pytest.raises(NotImplementedError, match="Set the precision on the Accelerator"):
+        Plugin(mixed_precision_policy={"param_dtype": torch.float16}).strategy(
+            network(), "no", None
+        )
+
+
+@pytest.mark.parametrize(
+    ("options", "units"),
+    [
+        ({"auto_wrap_policy": "NO_WRAP"}, 0),
+        ({"sharding_strategy": "NO_SHARD"}, 2),
+        ({"transformer_cls_names_to_wrap": ["Linear"], "activation_checkpointing": True}, 3),
+    ],
+)
+@distributed(2)
+def test_settings_change_the_units_and_not_the_result(world, options, units):
+    accelerator, model = Accelerator(fsdp_plugin=Plugin(**options)), network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    model, optimizer, batches = accelerator.prepare(model, optimizer, loader(8))
+    for batch in batches:
+        accelerator.backward(loss_of(model, batch))
+        optimizer.step()
+        optimizer.zero_grad()
+    assert sum(isinstance(module, FSDPModule) for module in model.modules()) == units
+    assert_weights(model, reference(loader(8), 2))
+
+
+@pytest.mark.parametrize("each_batch", [False, True])
+@distributed(2)
+def test_a_scalar_parameter_is_averaged_like_the_shards(world, each_batch):
+    class Scaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale, self.weight = nn.Parameter(torch.ones(())), nn.Parameter(torch.ones(2))
+
+        def forward(self, factor):
+            return (self.scale + self.weight.sum()) * factor
+
+    plugin = compat.GradientAccumulationPlugin(2, sync_each_batch=each_batch)
+    accelerator = Accelerator(fsdp_plugin=Plugin(), gradient_accumulation_plugin=plugin)
+    model, held = accelerator.prepare(Scaled()), []
+    for factor in (1.0, 5.0):
+        with accelerator.accumulate(model):
+            accelerator.backward(model(factor + 2 * world.rank))
+        held.append(model.weight.grad is not None)
+    assert held == [each_batch, True]
+    assert [model.scale.grad.item(), *model.weight.grad.full_tensor().tolist()] == [4, 4, 4]
+    assert accelerator.clip_grad_norm_(model.parameters(), 1.0) == pytest.approx(48**0.5)
+
+
+@distributed(2)
+def test_large_weights_are_gathered_in_the_computing_precision(world):
+    accelerator = Accelerator(fsdp_plugin=Plugin(), mixed_precision="bf16")
+    model, seen = accelerator.prepare(nn.Sequential(nn.Linear(256, 256)).bfloat16()), []
+    model[0].register_forward_pre_hook(lambda layer, _: seen.append(layer.weight.dtype))
+    accelerator.backward(model(torch.ones(256, device=world.device)).sum())
+    assert seen == [torch.bfloat16]
+    assert model[0].weight.grad.dtype is torch.float32
+    assert not torch.is_autocast_enabled(world.device.type)
+
+
+@distributed(2)
+def test_only_the_main_process_needs_the_weights(world):
+    with torch.device("cpu" if world.is_main else "meta"):
+        model = network()
+        model.register_buffer("table", torch.arange(3), persistent=False)
+    model = Accelerator(fsdp_plugin=Plugin(cpu_ram_efficient_loading=True)).prepare(model)
+    assert_weights(model, network().state_dict())
+    assert model.table.tolist() == [0, 1, 2]
