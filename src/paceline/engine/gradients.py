@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from paceline.engine.outcomes import Number
 
 _HALF = (torch.float16, torch.bfloat16)
+_LONGEST_SUM = 1 << 18
 
 
 def add(loss: Tensor, factor: Number, leaves: Sequence[Tensor]) -> None:
@@ -108,4 +109,6 @@ def _squared_on_cpu(gradient: Tensor) -> float:
         length = torch.linalg.vector_norm(gradient, dtype=wider).item()
         return float(length * length)
     flat = gradient.reshape(-1)
-    return flat.dot(flat).item()  # Several times as fast as torch's norm, and closer.
+    # Several times as fast as torch's norm. A long sum in float32 would lose digits.
+    parts = flat.split(_LONGEST_SUM) if flat.numel() > _LONGEST_SUM else (flat,)
+    return sum(part.dot(part).item() for part in parts)

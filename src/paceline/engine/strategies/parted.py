@@ -1,12 +1,10 @@
 """What DeepSpeed and Megatron share: plain tensors that are parts of larger parameters."""
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from paceline.engine import optimizers
 from paceline.engine.backend import Backend
@@ -14,18 +12,8 @@ from paceline.engine.weights import parts_of
 from paceline.group.link import Link
 from paceline.group.pieces import Pieces
 
-# Each updates an element from that element's own history, so a part gives what the whole would.
-_TORCH_KINDS = "SGD Adam AdamW Adamax NAdam RAdam RMSprop Rprop Adagrad Adadelta ASGD"
-_VENDORS_KINDS = "FusedAdam FusedLion FusedSGD DeepSpeedCPUAdam DeepSpeedCPULion"
 # torch's optimizers keep one of these for a parameter, not one for each element.
 _COUNTERS = ("step", "mu_product", "eta", "mu")
-
-
-def works_by_element(optimizer: Optimizer) -> bool:
-    """A subclass counts where it keeps its parent's `step`."""
-    kind = type(optimizer)
-    steps = {inspect.unwrap(getattr(torch.optim, name).step) for name in _TORCH_KINDS.split()}
-    return inspect.unwrap(kind.step) in steps or kind.__name__ in _VENDORS_KINDS.split()
 
 
 class Part(Protocol):

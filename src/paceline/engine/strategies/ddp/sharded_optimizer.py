@@ -4,12 +4,10 @@ The optimizer stays the user's own, with the model's parameters in its groups. H
 in their place during a step, and show its state to checkpoints as parts of whole tensors.
 """
 
-import inspect
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -19,29 +17,23 @@ from paceline.engine.outcomes import Number
 from paceline.engine.strategies.ddp.buckets import fill_buckets
 from paceline.engine.strategies.ddp.replicated import Replicated
 from paceline.engine.strategies.ddp.shares import SavedShare, Share, exchange
+from paceline.engine.strategies.elementwise import TORCH_KINDS, works_by_element
 from paceline.group.link import Link
 from paceline.group.pieces import Pieces
 
 if TYPE_CHECKING:
     from paceline.engine.strategies.ddp import DDP
 
-# Each element's update depends on that element alone, so any part of a tensor can stand for it.
-_ELEMENTWISE = (
-    *("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "ASGD"),
-    *("NAdam", "RAdam", "RMSprop", "Rprop", "SGD", "SparseAdam"),
-)
-
 
 def check_shardable(setup: Setup) -> None:
     if not setup.optimizers:
         raise ValueError("shard_optimizer=True, but there is no optimizer. Leave it out.")
-    steps = {inspect.unwrap(getattr(torch.optim, name).step) for name in _ELEMENTWISE}
     for optimizer in setup.optimizers:
-        if inspect.unwrap(type(optimizer).step) not in steps:
+        if not works_by_element(optimizer, vendors=False):
             raise ValueError(
                 f"shard_optimizer=True gives each process a part of every tensor, which may change "
                 f"what {type(optimizer).__name__} computes. Leave it out, or use one of "
-                f"torch.optim's {', '.join(_ELEMENTWISE)}."
+                f"torch.optim's {', '.join(TORCH_KINDS)}."
             )
 
 

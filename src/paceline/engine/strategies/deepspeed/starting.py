@@ -15,7 +15,7 @@ from paceline.engine.strategies.deepspeed.config import settled, stage_of, weigh
 from paceline.engine.strategies.deepspeed.library import connect, device_named, is_partitioned
 from paceline.engine.strategies.deepspeed.stage3 import PartitionedWeights
 from paceline.engine.strategies.deepspeed.stages12 import WholeWeights
-from paceline.engine.strategies.parted import works_by_element
+from paceline.engine.strategies.elementwise import works_by_element
 from paceline.group.group import link_of
 
 

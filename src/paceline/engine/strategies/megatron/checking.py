@@ -6,8 +6,8 @@ from torch import nn
 
 from paceline.engine.backend import Setup
 from paceline.engine.precision import FLOAT8
+from paceline.engine.strategies.elementwise import works_by_element
 from paceline.engine.strategies.megatron.library import check_layout, core
-from paceline.engine.strategies.parted import works_by_element
 from paceline.group.group import link_of
 
 _OTHER_AXES = "Paceline has the tensor and data axes only"
