@@ -36,8 +36,8 @@ def saved(folder):
 class Regression(Runner):
     """Five batches, so three steps to an epoch."""
 
-    def __init__(self, settings, noisy=False):
-        super().__init__(settings)
+    def __init__(self, settings, noisy=False, world=None):
+        super().__init__(settings, world)
         model = nn.Sequential(nn.Linear(3, 5), nn.Dropout(0.2 * noisy), nn.Linear(5, 1)).double()
         adam = torch.optim.Adam(model.parameters(), 0.05)
         self.decay = lr_scheduler.ExponentialLR(adam, 0.9)
@@ -233,6 +233,48 @@ def test_state_assigned_too_late_is_refused(tmp_path):
     runner.fit()
     with pytest.raises(RuntimeError, match="ema has state, but comes too late"):
         runner.ema = nn.Linear(1, 1)
+    with pytest.raises(RuntimeError, match="train_loader has state, but comes too late"):
+        runner.train_loader = list(runner.train_loader)
+    runner.settings.epochs = 2
+    with pytest.raises(RuntimeError, match=r"changed after fit\(\). Build a new Runner"):
+        runner.fit()
+
+
+def test_settings_may_change_until_fit(tmp_path):
+    runner = Regression(settings(tmp_path))
+    assert runner.count_steps() == 3
+    runner.settings.epochs = 2
+    runner.fit()
+    assert saved(tmp_path / "checkpoints") == [2, 5]
+
+
+def test_a_generator_attribute_resumes(tmp_path):
+    first, second = Regression(settings(tmp_path)), Regression(settings(tmp_path))
+    first.noise, second.noise = (torch.Generator().manual_seed(seed) for seed in (1, 2))
+    first.fit(), second.fit()
+    assert torch.equal(first.noise.get_state(), second.noise.get_state())
+
+
+def test_resuming_with_another_measure_forgets_the_best_value(tmp_path):
+    class Scored(Regression):
+        def evaluate(self):
+            return {"small": 1, "large": 100}
+
+    Scored(settings(tmp_path, epochs=9, best="small", patience=1)).fit()
+    Scored(settings(tmp_path, epochs=9, best="large", patience=1)).fit()
+    assert (saved(tmp_path / "best"), saved(tmp_path / "checkpoints")[-1]) == ([8], 11)
+
+
+def test_on_a_grid_it_trains_and_resumes_as_on_one_process(tmp_path):
+    def on_grid(world, settings):
+        return fitted(world, Regression, settings, False, world.grid(tensor=2))
+
+    strategy = paceline.DDP(tensor_plan={"0": "colwise_gather_output"})
+    expected = fitted(None, Regression, settings(tmp_path / "a", epochs=2))
+    for epochs in 1, 2:
+        found, _ = run(2, on_grid, settings(tmp_path / "b", epochs=epochs, strategy=strategy))
+    assert log(tmp_path / "b") == [pytest.approx(line) for line in log(tmp_path / "a")]
+    torch.testing.assert_close(found[2], expected[2], atol=1e-10, rtol=0)
 
 
 def test_it_imports_public_names_only():

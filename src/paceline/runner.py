@@ -2,13 +2,15 @@
 
 import contextlib
 import math
+import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from numbers import Real
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from torch import Tensor, nn
+import numpy as np
+from torch import Generator, Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.data import DataLoader, Dataset
@@ -17,6 +19,8 @@ import paceline
 from paceline import DDP, Checkpoints, Engine, Group, Loss, Step, Steps, Strategy, metrics, tracking
 
 T = TypeVar("T")
+
+_GENERATORS = (Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
 class Runner:
@@ -67,20 +71,26 @@ class Runner:
     tracker: tracking.Tracker
     stop: paceline.Stop
     _steps: Steps[Any] | None = None
+    _chosen: dict[str, Any]  # The settings that they were built with.
     _history: "_History | None" = None
 
-    def __init__(self, settings: Settings, world: Group | None = None) -> None:
+    def __init__(self, settings: Settings, world: Group | paceline.Grid | None = None) -> None:
         if not isinstance(settings, Runner.Settings):
             raise TypeError(f"settings={settings!r}: expected a paceline.Runner.Settings.")
         self.settings = settings
-        self.world = world or paceline.init()
+        self._layout = world = world or paceline.init()
+        # On a grid, processes that split one model get the same batches, which must count once.
+        self.world, self._data = (
+            (world,) * 2 if isinstance(world, Group) else (world.world, world.data)
+        )
         paceline.seed(self.world, settings.seed)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "train_loader":
-            self._steps = None
-        if self._history and _has_state(value) and vars(self).get(name) is not value:
+        is_saved = name == "train_loader" or _has_state(value)
+        if self._history and is_saved and vars(self).get(name) is not value:
             raise RuntimeError(f"{name} has state, but comes too late. Assign it before fit().")
+        if name == "train_loader" and not self._history:
+            self._steps = None
         super().__setattr__(name, value)
 
     def loss(self, batch: Any) -> Tensor | Loss:
@@ -109,9 +119,9 @@ class Runner:
         for found in self.predict(lambda batch: _weighted(self.measure(batch), batch)):
             for name, (value, weight) in found.items():
                 means.setdefault(name, metrics.Mean()).update(value, weight)
-        names = sorted(set(self.world.gather(list(means))))  # A process may have had no batch.
+        names = sorted(set(self._data.gather(list(means))))  # A process may have had no batch.
         return metrics.compute(
-            self.world, {name: means.get(name, metrics.Mean()) for name in names}
+            self._data, {name: means.get(name, metrics.Mean()) for name in names}
         )
 
     def predict(self, fn: Callable[[Any], T], loader: Iterable[Any] | None = None) -> Iterator[T]:
@@ -140,7 +150,7 @@ class Runner:
         """Override it to give a model settings of its own."""
         settings = self.settings
         return Engine(
-            self.world,
+            self._layout,
             model,
             optimizers,
             schedulers,
@@ -161,6 +171,7 @@ class Runner:
         if settings.best is not None and not evaluates:
             raise ValueError(f"best={settings.best!r} needs evaluation. Assign self.eval_loader.")
         self._checkpoints.load()
+        history.watch(settings.best, settings.best_is)
         self.tracker = tracking.Tracker(self.world, *self.sinks())
         with self.tracker, paceline.Stop(self.world) as self.stop:
             self.tracker.log_hyperparameters(settings)
@@ -212,10 +223,12 @@ class Runner:
     def _dealt_steps(self) -> Steps[Any]:
         if self.train_loader is None:
             raise ValueError("There is nothing to train on. Assign self.train_loader first.")
-        if self._steps is None:
-            names = ("batches_per_step", "epochs", "max_steps", "seed")
-            chosen = {name: getattr(self.settings, name) for name in names}
-            self._steps = Steps(self.world, self.train_loader, **chosen)
+        names = ("batches_per_step", "epochs", "max_steps", "seed")
+        chosen = {name: getattr(self.settings, name) for name in names}
+        if self._steps is None or chosen != self._chosen:
+            if self._history:
+                raise RuntimeError(f"One of {names} changed after fit(). Build a new Runner.")
+            self._steps, self._chosen = Steps(self._data, self.train_loader, **chosen), chosen
         return self._steps
 
     def _prepare(self) -> "_History":
@@ -234,9 +247,7 @@ class Runner:
         state: dict[str, Any] = {}
         models, schedulers = {}, []
         for name, each in registered.items():
-            if isinstance(each, nn.Module) and hasattr(each, "metric_state"):  # From torchmetrics.
-                state[name] = metrics.Resumable(each.to(self.world.device))
-            elif isinstance(each, nn.Module) and list(each.parameters()):
+            if isinstance(each, nn.Module) and list(each.parameters()) and not _measures(each):
                 models[name] = each
             elif isinstance(each, LRScheduler) and not isinstance(each, ReduceLROnPlateau):
                 schedulers.append(each)
@@ -258,6 +269,12 @@ class _History:
     latest: dict[str, Any] = field(default_factory=dict)
     best: float | None = None
     since_best: int = 0
+    watched: tuple[str | None, str] | None = None
+
+    def watch(self, name: str | None, best_is: str) -> None:
+        """A run that is resumed with another measure has no best value yet."""
+        if self.watched != (name, best_is):
+            self.watched, self.best, self.since_best = (name, best_is), None, 0
 
     def record(self, values: dict[str, Any], settings: Runner.Settings, world: Group) -> bool:
         """Take in an evaluation, and tell whether it is the best so far. A NaN never is."""
@@ -282,7 +299,15 @@ class _History:
 def _has_state(value: Any) -> bool:
     if isinstance(value, type | DataLoader | Dataset):  # `Steps` saves the position in the data.
         return False
-    return isinstance(value, nn.Parameter) or hasattr(value, "load_state_dict")
+    return isinstance(value, (nn.Parameter, *_GENERATORS)) or hasattr(value, "load_state_dict")
+
+
+def _measures(module: nn.Module) -> bool:
+    """Whether it is from torchmetrics, or a container of such. Some have parameters, as FID."""
+    if hasattr(module, "metric_state"):
+        return True
+    is_container = isinstance(module, nn.ModuleDict | nn.ModuleList)
+    return is_container and all(map(_measures, module.children()))
 
 
 def _registered(attributes: dict[str, Any]) -> dict[str, Any]:

@@ -113,3 +113,9 @@ def test_format_1_still_opens(alone, tmp_path):
     assert torch.initial_seed() == 100
     assert export(FORMAT_1, tmp_path) == 0
     assert_weights(load_file(tmp_path / "model.safetensors"), weights)
+
+
+def test_the_folder_above_a_run_s_is_pointed_down(alone, tmp_path, capsys):
+    save(alone, tmp_path / "checkpoints", model=Tied())
+    assert export(tmp_path, tmp_path / "out") == 1
+    assert f"Give one of '{tmp_path / 'checkpoints'}'" in capsys.readouterr().err

@@ -6,8 +6,9 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import lr_scheduler as schedulers
 
-from paceline import Checkpoints
+from paceline import Checkpoints, Engine
 from tests.checkpoint.states import (
     Holder,
     Tied,
@@ -219,3 +220,39 @@ def test_bad_arguments(alone, tmp_path, arguments, error, words):
 def test_bad_steps(alone, tmp_path, step):
     with pytest.raises((TypeError, ValueError), match=f"step={step!r}: give a whole number"):
         Checkpoints(alone, tmp_path, {}).save(step)
+
+
+SCHEDULES = {
+    "lambda": lambda o: schedulers.LambdaLR(o, lambda step: 0.9**step),
+    "steps": lambda o: schedulers.MultiStepLR(o, [2, 5, 5]),
+    "cycle": lambda o: schedulers.OneCycleLR(o, 0.1, total_steps=9),
+    "cyclic": lambda o: schedulers.CyclicLR(o, 0.01, 0.1, 2, mode="exp_range", gamma=0.9),
+    "sequence": lambda o: schedulers.SequentialLR(
+        o, [schedulers.LinearLR(o, total_iters=4), schedulers.CosineAnnealingLR(o, 9)], [4]
+    ),
+}
+
+
+def scheduled(world, kind):
+    optimizer = adamw(model := nn.Linear(1, 1))
+    engine = Engine(world, model, optimizer, SCHEDULES[kind](optimizer))
+
+    def rates(count):
+        for _ in range(count):
+            engine.backward(lambda batch: model(batch).mean(), [torch.ones(1, 1)])
+            engine.step()
+            yield optimizer.param_groups[0]["lr"], optimizer.param_groups[0]["betas"]
+
+    return engine, rates
+
+
+@pytest.mark.parametrize("kind", SCHEDULES)
+def test_schedules_resume_and_refuse_one_another(alone, tmp_path, kind):
+    (old, old_rates), (new, new_rates) = scheduled(alone, kind), scheduled(alone, kind)
+    list(old_rates(3))
+    save(alone, tmp_path, engine=old)
+    load(alone, tmp_path, engine=new)
+    assert list(new_rates(5)) == list(old_rates(5))
+    other, _ = scheduled(alone, "steps" if kind == "lambda" else "lambda")
+    with pytest.raises(ValueError, match=r"scheduler 0: saved one with .*, now one with"):
+        load(alone, tmp_path, engine=other)

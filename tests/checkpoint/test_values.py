@@ -4,6 +4,7 @@ import enum
 import json
 import pickle
 import random
+import warnings
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from pathlib import Path
 
@@ -15,9 +16,10 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from paceline import Checkpoints, init
+from paceline.cli.export import main as export
 from paceline.group import PerProcess
 from tests.checkpoint.states import Holder, assert_same, load, save, visible
-from tests.harness import run
+from tests.harness import distributed, run
 
 
 def round_trip(world, folder, value):
@@ -83,6 +85,46 @@ def test_tensors_of_every_dtype_and_layout(alone, tmp_path):
     assert torch.equal(stored["state/it/7[0:2,0:3,0:4]"], grid.bfloat16())
 
 
+class Phase(enum.Enum):
+    WARM = object()
+    COOL = 2
+
+
+class Access(enum.IntFlag):
+    READ = 1
+    WRITE = 2
+
+
+Pair = namedtuple("Pair", "a b")
+
+
+def test_enums_and_named_tuples(alone, tmp_path):
+    values = [Phase.WARM, {Phase.COOL: Access.READ | Access.WRITE}, {Access(0)}]
+    values += [Pair(torch.ones(2), Pair(Phase.COOL, [torch.zeros(1)]))]
+    assert_same(round_trip(alone, tmp_path, values), values)
+    load(alone, tmp_path, it=(used := Holder([0, 0, 0, Pair(torch.zeros(3), None)])))
+    assert_same(used.state, values)
+
+
+@pytest.mark.parametrize(
+    ("name", "now", "words"),
+    [
+        ("Phase", None, r"it\[0\] needs the enum .*test_values:Phase"),
+        ("Phase", enum.Enum("Phase", "HOT"), r"'WARM' of .* now has \['HOT'\]"),
+        ("Pair", dict, r"it\[1\] needs the named tuple"),
+        ("Pair", namedtuple("Pair", "b a"), r"\('a', 'b'\), which now has \('b', 'a'\)"),
+    ],
+)
+def test_a_class_that_is_gone_stops_only_its_holder(alone, tmp_path, monkeypatch, name, now, words):
+    model = torch.nn.Linear(1, 1)
+    save(alone, tmp_path, model=model, it=Holder([{Phase.WARM: 1}, Pair(1, 2)]))
+    monkeypatch.setitem(globals(), name, now)
+    with pytest.raises(ValueError, match=f"does not fit.*{words}"):
+        load(alone, tmp_path, it=Holder())
+    assert load(alone, tmp_path, model=model) == (0, [])
+    assert export([str(tmp_path), str(tmp_path / "out")]) == 0
+
+
 def endless():
     inner = []
     inner.append(inner)
@@ -96,7 +138,7 @@ def endless():
         endless,
         lambda: len,
         lambda: enum.IntEnum("Colour", "RED").RED,
-        lambda: namedtuple("Pair", "a b")(1, 2),
+        lambda: namedtuple("Local", "a b")(1, 2),
         lambda: defaultdict(lambda: 1),
         lambda: np.array([None]),
         lambda: np.ma.array([1], mask=[True]),
@@ -145,3 +187,46 @@ def test_each_process_s_random_generators_resume(tmp_path):
     first, second = run(2, saving)
     assert first != second
     assert run(3, loading) == [first, second, first]
+
+
+def test_the_user_s_own_generators_resume(alone, tmp_path):
+    def build(seed):
+        kinds = (torch.Generator().manual_seed, np.random.default_rng, np.random.RandomState)
+        return dict(zip("abcd", (make(seed) for make in (*kinds, random.Random)), strict=True))
+
+    def draw(a, b, c, d):
+        return torch.rand((), generator=a).item(), b.normal(), c.normal(), d.gauss(0, 1)
+
+    def saving(world):
+        draw(**(generators := build(world.rank)))
+        save(world, tmp_path, **generators)
+        return draw(**generators)
+
+    def loading(world):
+        load(world, tmp_path, **(generators := build(9)))
+        return draw(**generators)
+
+    first, second = run(2, saving)
+    assert run(3, loading) == [first, second, first] != [first] * 3
+    with pytest.raises(ValueError, match="kind 'python', but was saved as 'torch cpu'"):
+        load(alone, tmp_path, a=random.Random())
+
+
+@distributed(2)
+def test_state_that_differs_between_processes_warns_once(world, tmp_path):
+    def notices(folder, *states):
+        checkpoints = Checkpoints(world, tmp_path / folder, {"it": (holder := Holder())})
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for step, holder.state in enumerate(states):
+                checkpoints.save(step)
+            checkpoints.wait()
+        return [str(each.message).partition(", but")[0] for each in caught]
+
+    rank = world.rank
+    alike = {"own": PerProcess(rank), "set": {8 * rank, 8 - 8 * rank}, "nan": torch.tensor(np.nan)}
+    assert notices("alike", alike | {"norm.running_mean": torch.tensor(rank)}) == []
+    values = rank, [torch.full((300, 300), rank).T], np.array([rank]), torch.tensor(bool(rank))
+    for number, value in enumerate(values):
+        found = notices(str(number), alike, *[alike | {"seen": value}] * 3)
+        assert found == ["Processes 0 and 1 differ in it['seen']"] * world.is_main

@@ -7,6 +7,7 @@ import torch
 import paceline
 from paceline import metrics
 from paceline.group.group import link_of
+from tests.checkpoint.states import load, save
 from tests.harness import distributed, run
 
 
@@ -129,7 +130,8 @@ def test_metrics_resume_on_other_process_counts(tmp_path):
     def stage(world, number, some):
         built, mean, least = build(), metrics.Mean(), metrics.Min()
         del built["ordered"]
-        state = {name: metrics.Resumable(metric) for name, metric in built.items()}
+        state = built | {"auroc": metrics.Resumable(built["auroc"])}
+        state["binned"] = torch.nn.ModuleDict({"inner": torch.nn.ModuleList([built["binned"]])})
         checkpoints = paceline.Checkpoints(world, tmp_path, state | {"mean": mean, "least": least})
         checkpoints.load()
         for scores, _ in world.split(some):
@@ -167,6 +169,43 @@ def test_states_of_another_metric_are_refused():
         metrics.Resumable(metrics.Mean())
 
 
+def test_a_checkpoint_of_other_metrics_is_refused_before_any_change(tmp_path):
+    import torchmetrics as tm
+
+    def matrix(classes):
+        return tm.ConfusionMatrix("multiclass", num_classes=classes)
+
+    world, first = paceline.init(), metrics.Sum()
+    saved = {"first": first, "least": metrics.Min(), "matrix": matrix(3)}
+    saved["matrix"].update(torch.tensor([1]), torch.tensor([2]))
+    save(world, tmp_path, **saved)
+    first.update(5)
+    for name, other, words in [
+        ("least", metrics.Max(), "kind 'max', but was given 'min'"),
+        ("least", matrix(3), "not saved from a torchmetrics metric"),
+        ("matrix", metrics.Mean(), "kind 'sum', but was given 'torchmetrics'"),
+        ("matrix", matrix(4), r"shape \(3, 3\), and this \(4, 4\)"),
+    ]:
+        with pytest.raises(ValueError, match=f"does not fit.*{words}"):
+            load(world, tmp_path, first=first, **{name: other})
+    assert metrics.compute(world, {"first": first}) == {"first": 5}
+
+
+@distributed(3)  # The third process sees nothing.
+def test_sliding_window_rmse_combines_and_resumes(world, tmp_path):
+    from torchmetrics.image import RootMeanSquaredErrorUsingSlidingWindow as Sliding
+
+    images = torch.rand(3, 2, 2, 1, 12, 12, generator=torch.Generator().manual_seed(0))
+    whole, old, new = (Sliding(sync_on_compute=False) for _ in range(3))
+    feed({"whole": whole}, images[:2])
+    save(world, tmp_path, **feed({"it": old}, world.split(images[:2])))
+    assert metrics.compute(world, {"it": old})["it"] == pytest.approx(whole.compute().item())
+    load(world, tmp_path, it=new)
+    feed({"whole": whole}, images[2:])
+    found = metrics.compute(world, feed({"it": new}, world.split(images[2:])))
+    assert found["it"] == pytest.approx(whole.compute().item())
+
+
 def test_a_metric_that_sizes_itself_by_the_data_resumes():
     from torchmetrics.segmentation import MeanIoU
 
@@ -187,10 +226,13 @@ def test_a_runner_saves_its_torchmetrics_attributes(tmp_path):
     def runner():
         made = Regression(settings(tmp_path))
         made.scores = build()["collection"]
+        made.by_split = torch.nn.ModuleDict({"test": build()["auroc"]})
         return made
 
     first, second = runner(), runner()
-    feed({"collection": first.scores}, batches(2))
+    feed({"collection": first.scores, "auroc": first.by_split.test}, batches(2))
     first.fit(), second.fit()
-    found = metrics.compute(second.world, {"collection": second.scores})
-    assert_same(found, {"collection": reference(2)["collection"]})
+    found = metrics.compute(
+        second.world, {"collection": second.scores, "auroc": second.by_split.test}
+    )
+    assert_same(found, {name: reference(2)[name] for name in ("collection", "auroc")})

@@ -12,7 +12,7 @@ from typing import Any, SupportsIndex, TypeVar
 import xxhash
 
 from paceline.checkpoint import folder as folders
-from paceline.checkpoint import publishing
+from paceline.checkpoint import generators, likeness, publishing
 from paceline.checkpoint.agreement import on_main, together
 from paceline.checkpoint.background import Background, Write
 from paceline.checkpoint.choosing import choose
@@ -25,6 +25,7 @@ from paceline.checkpoint.writing import write_checkpoint
 from paceline.group.group import Group, link_of
 from paceline.group.layout import side_group
 from paceline.group.link import Link
+from paceline.group.metric_states import Resumable, holds_only_torchmetrics
 
 T = TypeVar("T")
 
@@ -39,7 +40,8 @@ class Checkpoints:
     Args:
         world: the processes that hold the state between them. All must see the same `folder`.
         folder: gets a folder for each saved step. One job at a time may save there.
-        state: names, and for each anything with `state_dict` and `load_state_dict`.
+        state: names, and for each anything with `state_dict` and `load_state_dict`, or a random
+            generator.
         keep: how many checkpoints to leave after each save; by default all.
     """
 
@@ -47,14 +49,14 @@ class Checkpoints:
         self,
         world: Group,
         folder: str | os.PathLike[str],
-        state: Mapping[str, Stateful],
+        state: Mapping[str, Stateful | generators.Generator],
         *,
         keep: int | None = None,
     ) -> None:
         self._link = link_of(world)
         self._world = world
         self._folder = _checked_folder(folder)
-        self._objects = _checked_objects(state)
+        self._objects = _checked_objects(state, world.rank)
         self._keep = None if keep is None else _whole_number("keep", keep, least=1)
         self._background = self._link.connection.attachment(Background)
         self._buffers = Buffers(world.device)
@@ -63,6 +65,8 @@ class Checkpoints:
         self._lock: folders.Lock | None = None
         self._write: Write | None = None
         self._damaged: set[int] = set()
+        self._saves = 0
+        self._told_of_difference = False
 
     def save(self, step: SupportsIndex) -> None:
         """Copy the state, and write it in the background. Every process calls it.
@@ -117,26 +121,42 @@ class Checkpoints:
 
     def _prepare(self, step: SupportsIndex) -> tuple[int, Survey, Plan]:
         surveys: list[Survey] = []
+        values: dict[str, int] = {}
 
-        def look() -> tuple[int, int, bool]:
+        def look() -> tuple[int, int, bool, int]:
             number = _whole_number("step", step)
             self.wait()
             trees = {name: state_of(obj) for name, obj in self._objects.items()}
             surveys.append(survey := Survey(trees, self._world.device))
             planned = self._plan is not None and self._plan.outlines == survey.common.outlines
-            return number, xxhash.xxh3_64_intdigest(ascii(survey.contents()).encode()), planned
+            digest = xxhash.xxh3_64_intdigest(ascii(survey.contents()).encode())
+            values.update(likeness.digests(survey, self._to_compare()))
+            return number, digest, planned, likeness.summary(values)
 
-        steps, digests, planned = zip(*together(self._link, _SAVE, look), strict=True)
+        steps, digests, planned, summaries = zip(*together(self._link, _SAVE, look), strict=True)
         survey, outlines = surveys[0], surveys[0].common.outlines
         number = _agreed_step(steps)
         if len(set(digests)) > 1:
             other = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
             contents = survey.contents() if self._link.rank in (0, other) else []
             raise _unlike(self._link.all_gather(_SAVE, contents), other)
+        self._saves += 1
+        if len(set(summaries)) > 1:
+            notice = likeness.difference(self._link, _SAVE, values, summaries)
+            self._told_of_difference = True
+            if self._world.is_main:
+                warnings.warn(notice, stacklevel=3)
         if self._plan is None or not all(planned):
             held = self._link.all_gather(_SAVE, holdings(outlines))
             self._plan = Plan.for_all(outlines, held, self._link.rank)
         return number, survey, self._plan
+
+    def _to_compare(self) -> list[str]:
+        """The user's objects at saves 1, 2, 4, 8 and so on, which spares nearly every stall."""
+        if self._link.size == 1 or (self._saves + 1).bit_count() > 1 or self._told_of_difference:
+            return []
+        # Paceline's own objects mark what differs.
+        return [name for name, obj in self._objects.items() if not hasattr(obj, "_plan_load")]
 
     def _open_folder(self, step: int) -> None:
         """Fail at the first save, and not in the background, where no save can work."""
@@ -193,19 +213,24 @@ def _checked_folder(folder: str | os.PathLike[str]) -> Path:
     return Path(folder).expanduser().resolve()
 
 
-def _checked_objects(state: Mapping[str, Stateful]) -> dict[str, Stateful]:
+def _checked_objects(state: Mapping[str, Any], rank: int) -> dict[str, Stateful]:
     if not isinstance(state, Mapping) or not all(isinstance(name, str) for name in state):
         raise TypeError(
             f"state is a {type(state).__name__}, but must map names to objects, "
             "as in {'engine': engine, 'steps': steps}."
         )
+    objects = dict(state)
     for name, obj in state.items():
-        if not all(callable(getattr(obj, m, None)) for m in ("state_dict", "load_state_dict")):
+        if holds_only_torchmetrics(obj):  # Its own state_dict leaves out what it has seen.
+            objects[name] = Resumable(obj)
+        elif isinstance(obj, generators.Generator):
+            objects[name] = generators.Own(obj, rank)
+        elif not all(callable(getattr(obj, m, None)) for m in ("state_dict", "load_state_dict")):
             raise TypeError(
                 f"state[{name!r}] is a {type(obj).__name__}, which lacks state_dict or "
                 "load_state_dict. Pass the object itself, or a small class with those two methods."
             )
-    return dict(state)
+    return objects
 
 
 def _agreed_step(steps: Sequence[T]) -> T:
@@ -224,5 +249,5 @@ def _unlike(contents: list[list[str]], other: int) -> ValueError:
         f"The state's tensors differ between processes, in kind or in order.\n"
         f"  Only on process 0: {listed(sorted(ours - theirs))}\n"
         f"  Only on process {other}: {listed(sorted(theirs - ours))}\n"
-        "Wrap what each process has for itself in paceline.group.PerProcess."
+        "Wrap what each process has for itself in paceline.PerProcess."
     )

@@ -29,9 +29,11 @@ def open_checkpoint(path: Path) -> Reader:
     alone = Link(Connection(torch.device("cpu"), None, timeout=0), "alone", [0])
     choice = choose(alone, path, None) if path.is_dir() else None
     if choice is None or choice.found is None:
+        inner = sorted({str(found.parents[1]) for found in path.glob(f"*/step-*/{MANIFEST}")})
+        fix = "Give the folder that Checkpoints was given, or a step-NNNNNNNN in it."
         raise ValueError(
             f"{path} is neither a checkpoint, with a {MANIFEST} and a {STATE}, nor a folder of "
-            "them. Give the folder that Checkpoints was given, or a step-NNNNNNNN in it."
+            f"them. {f'Give one of {listed(inner)}.' if inner else fix}"
         )
     for notice in choice.notices():
         warnings.warn(notice, stacklevel=2)

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from paceline.checkpoint import generators
-from paceline.checkpoint.objects import Stateful, listed, load_into, plain_key, plan_load
+from paceline.checkpoint.classes import is_named_tuple
+from paceline.checkpoint.objects import Stateful, listed, load_into, plain_key, plan_load, refilled
 from paceline.checkpoint.reading import Reader, Stored
 from paceline.checkpoint.tensors import held, identity, is_divided
-from paceline.checkpoint.values import Place, dtype_name, spell
+from paceline.checkpoint.values import Place, dtype_name, refuse_absent, spell
 from paceline.group import PerProcess
 from paceline.group.pieces import Pieces
 
@@ -41,7 +42,9 @@ class Load:
             for name, obj in self._objects.items():
                 saved = self._reader.tree(name)
                 _map_tensors(saved, (name,), self._note)
-                self._trees[name] = _map_tensors(plan_load(name, obj, saved), (name,), self._aim)
+                planned = plan_load(name, obj, saved)
+                refuse_absent(planned, (name,))
+                self._trees[name] = _map_tensors(planned, (name,), self._aim)
             if more := self._misfits[_SHOWN:]:
                 self._misfits[_SHOWN:] = [f"{len(more)} more tensors differ."]
             if self._misfits:
@@ -111,9 +114,9 @@ def _map_tensors(tree: Any, place: Place, change: Callable[[Tensor | Pieces, Pla
         for key, item in tree.items():
             changed[key] = _map_tensors(item, (*place, key), change)
         return changed
-    if type(tree) in (list, tuple, deque):
+    if type(tree) in (list, tuple, deque) or is_named_tuple(tree):
         items = [_map_tensors(item, (*place, index), change) for index, item in enumerate(tree)]
-        return deque(items, tree.maxlen) if type(tree) is deque else type(tree)(items)
+        return refilled(tree, items)
     if isinstance(tree, PerProcess):
         return dataclasses.replace(tree, **_map_tensors(vars(tree), place, change))
     return tree

@@ -7,8 +7,9 @@ and any other is filled in place, from what is stored at the same place in the t
 """
 
 import copy
+import dataclasses
 from collections import deque
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Protocol
 
 import torch
@@ -17,8 +18,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from paceline.checkpoint.classes import is_named_tuple
 from paceline.checkpoint.tensors import held, is_divided
 from paceline.checkpoint.values import Place, spell
+from paceline.group import PerProcess
 from paceline.group.pieces import Pieces, is_dtensor
 
 _SHOWN = 6
@@ -62,9 +65,16 @@ def plain_key(key: Any) -> Any:
     return ".".join(part for part in key.split(".") if part != "_orig_mod")
 
 
-def listed(keys: Collection[Any]) -> str:
-    shown = ", ".join(repr(key) for key in list(keys)[:_SHOWN]) or "nothing"
+def listed(keys: Collection[Any], show: Callable[[Any], str] = repr) -> str:
+    shown = ", ".join(map(show, list(keys)[:_SHOWN])) or "nothing"
     return shown + (f" and {len(keys) - _SHOWN} more" if len(keys) > _SHOWN else "")
+
+
+def refilled(sequence: Any, items: list[Any]) -> Any:
+    """Other items in a list, tuple, named tuple or deque like `sequence`."""
+    if type(sequence) is deque:
+        return deque(items, sequence.maxlen)
+    return sequence._make(items) if is_named_tuple(sequence) else type(sequence)(items)
 
 
 def _unwrapped(obj: Any) -> Any:
@@ -183,10 +193,10 @@ def _for_anything(current: Any, saved: Any, place: Place) -> Any:
     if isinstance(current, Mapping) and isinstance(saved, dict):
         items = {key: _for_anything(current.get(key), saved[key], (*place, key)) for key in saved}
         return _like(saved, items)
-    if isinstance(current, list | tuple | deque) and type(saved) in (list, tuple):
-        partners = [*current, *[None] * len(saved)]
-        return type(saved)(
-            _for_anything(partners[index], item, (*place, index))
-            for index, item in enumerate(saved)
-        )
+    is_sequence = type(saved) in (list, tuple, deque) or is_named_tuple(saved)
+    if isinstance(current, list | tuple | deque) and is_sequence:
+        pairs = enumerate(zip([*current, *[None] * len(saved)], saved, strict=False))
+        return refilled(saved, [_for_anything(now, then, (*place, i)) for i, (now, then) in pairs])
+    if isinstance(current, PerProcess) and isinstance(saved, PerProcess):
+        return dataclasses.replace(saved, value=_for_anything(current.value, saved.value, place))
     return saved

@@ -1,6 +1,7 @@
 """State as JSON, and back. What JSON lacks becomes `{"$tag": contents}`; nothing is pickled."""
 
 import base64
+import enum
 import math
 from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -13,6 +14,7 @@ import torch
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 from torch import Tensor
 
+from paceline.checkpoint import classes
 from paceline.group import PerProcess
 from paceline.group.pieces import Pieces
 
@@ -87,6 +89,7 @@ class Encoder(ABC):
         if kind in _TAGS:
             if isinstance(value, set | frozenset):
                 _refuse_tensors(value, place)
+                return _TAGS[kind], sorted(self._items(value, place), key=ascii)  # On all alike.
             contents = self._pairs if isinstance(value, dict) else self._items
             return _TAGS[kind], contents(value, place)
         if kind is deque:
@@ -94,6 +97,11 @@ class Encoder(ABC):
         if kind is defaultdict and value.default_factory in (None, *_FACTORIES.values()):
             factory = getattr(value.default_factory, "__name__", None)
             return "default_dict", [self._pairs(value, place), factory]
+        if isinstance(value, enum.Enum):
+            return "enum", [_class_name(kind, place), classes.member_name(value)]
+        if classes.is_named_tuple(value):
+            fields = dict(zip(value._fields, self._items(value, place), strict=True))
+            return "named_tuple", [_class_name(kind, place), fields]
         if kind is PerProcess:
             return "per_process", self.per_process(value.value, place)
         if (kind is np.ndarray or isinstance(value, np.generic)) and not value.dtype.hasobject:
@@ -158,11 +166,40 @@ class Decoder(ABC):
                 return deque(items, longest)
             case "default_dict", [pairs, factory]:
                 return defaultdict(_FACTORIES.get(factory), pairs)
+            case "enum", [name, member]:
+                return classes.enum_member(name, member)
+            case "named_tuple", [name, fields]:
+                return classes.named_tuple(name, fields)
             case "scalar", [layout, digits]:
                 return np.ndarray((), _numpy_dtype(layout), bytearray.fromhex(digits))[()]
             case "array", [layout, shape, key]:
                 return np.ndarray(shape, _numpy_dtype(layout), self.contents(key).numpy())
         raise ValueError(f"The checkpoint holds a value tagged ${tag}, which its format lacks.")
+
+
+def refuse_absent(tree: Any, place: Place) -> None:
+    """Raises where a decoded tree holds a value whose class this run lacks."""
+    if isinstance(tree, classes.Absent):
+        raise ValueError(f"{spell(place)} {tree.reason}")
+    if isinstance(tree, PerProcess):
+        refuse_absent(tree.saved or tree.share, place)
+    elif isinstance(tree, dict):
+        for key, item in tree.items():
+            refuse_absent(key, place)
+            refuse_absent(item, (*place, key))
+    elif isinstance(tree, list | tuple | deque | set | frozenset):
+        for index, item in enumerate(tree):
+            if type(item) not in _PLAIN:
+                refuse_absent(item, (*place, index))
+
+
+def _class_name(kind: type, place: Place) -> str:
+    if (name := classes.name_of(kind)) is None:
+        raise TypeError(
+            f"{spell(place)} is a {kind.__qualname__}, a class that a later run could not find by "
+            "its name. Define it at the top level of a module, under that name."
+        )
+    return name
 
 
 def _numpy_dtype(layout: Any) -> np.dtype[Any]:

@@ -66,6 +66,13 @@ class State:
                 ("schedulers", self.schedulers),
             ):
                 then[f"number of {name}"], now[f"number of {name}"] = len(saved[name]), len(here)
+            pairs = zip(saved["schedulers"], self.schedulers, strict=False)
+            for number, (stored, scheduler) in enumerate(pairs):
+                # Keys on one side alone come with a new version of torch; on both, another class.
+                theirs, ours = _keys(stored), _keys(scheduler.state_dict())
+                if theirs - ours and ours - theirs:
+                    then[f"scheduler {number}"] = f"one with {sorted(theirs - ours)}"
+                    now[f"scheduler {number}"] = f"one with {sorted(ours - theirs)}"
         if differing := [key for key in then | now if then.get(key) != now.get(key)]:
             lines = [
                 f"  {key}: saved {then.get(key, 'missing')}, now {now.get(key, 'missing')}"
@@ -85,6 +92,10 @@ def _shapes(state: dict[str, Any]) -> dict[str, Any]:
         key: tuple(value.shape) if hasattr(value, "shape") else "a value"
         for key, value in state.items()
     }
+
+
+def _keys(state: Any) -> set[str]:
+    return set(map(str, state)) if isinstance(state, dict) else set()
 
 
 def _or_saved(live: Any, saved: Any) -> Any:

@@ -16,3 +16,8 @@ class PerProcess:
     value: Any
     saved: tuple[Any, ...] | None = None
     share: tuple[Any, ...] | None = None
+
+
+def inherited(loaded: PerProcess) -> tuple[Any, ...]:
+    """The saved values that this process takes over. Each goes to exactly one process."""
+    return (loaded.value,) if loaded.share is None else loaded.share

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.group import PerProcess
+from paceline.group.per_process import PerProcess, inherited
 
 Total: TypeAlias = Any  # A Python number, or a tensor of one on an accelerator.
 Share: TypeAlias = tuple[float, float]  # One process's total and weight.
@@ -18,6 +18,7 @@ Share: TypeAlias = tuple[float, float]  # One process's total and weight.
 
 class Accumulator(abc.ABC):
     _START: float = 0
+    _KIND: str  # What its total means, in a checkpoint.
 
     def __init__(self) -> None:
         self.reset()
@@ -43,12 +44,22 @@ class Accumulator(abc.ABC):
             self._add(self._single(value, weight), weight)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"share": PerProcess(self._share())}
+        return {"kind": self._KIND, "share": PerProcess(self._share())}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        shares = inherited(self._plan_load(state)["share"])
         self.reset()
-        for total, weight in inherited(state["share"]):
+        for total, weight in shares:
             self._add(total, weight)
+
+    def _plan_load(self, saved: Any) -> Any:
+        kind = saved.get("kind") if isinstance(saved, Mapping) else None
+        if kind != self._KIND:
+            raise ValueError(
+                f"This {type(self).__name__} takes a state of the kind {self._KIND!r}, but was "
+                f"given {'no metric' if kind is None else repr(kind)}. Build it as the run did."
+            )
+        return saved
 
     def _share(self) -> Share:
         return _number(self._total), _number(self._weight)
@@ -67,6 +78,8 @@ class Accumulator(abc.ABC):
 
 
 class _Additive(Accumulator):
+    _KIND = "sum"
+
     def _single(self, value: float, weight: float) -> float:
         return value * weight
 
@@ -118,12 +131,14 @@ class _Extreme(Accumulator):
 class Min(_Extreme):
     """The least value whose weight was not 0; NaN where there was none."""
 
+    _KIND = "min"
     _SIGN = -1
 
 
 class Max(_Extreme):
     """The greatest value whose weight was not 0; NaN where there was none."""
 
+    _KIND = "max"
     _SIGN = 1
 
 
@@ -136,11 +151,6 @@ def result_of(metric: Accumulator, shares: Iterable[Share]) -> float:
     for other_total, other_weight in shares:
         total, weight = metric._combine(total, other_total), weight + other_weight
     return metric._result(total, weight)
-
-
-def inherited(saved: PerProcess) -> tuple[Any, ...]:
-    """The saved shares that this process takes over. Each goes to exactly one process."""
-    return (saved.value,) if saved.share is None else saved.share
 
 
 def _operand(name: str, given: Any) -> Any:

@@ -6,8 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from paceline.group import Group
+from paceline.group import metric_states as states
 from paceline.group.group import link_of
-from paceline.metrics import accumulators, states
+from paceline.metrics import accumulators
 from paceline.metrics.accumulators import Accumulator
 
 

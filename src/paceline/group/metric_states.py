@@ -2,16 +2,19 @@
 
 torchmetrics' own synchronisation takes several collectives for each state, and hangs where
 processes hold different numbers of items. This applies the same rules to states already gathered.
+It lives here because both metrics and checkpoints need it.
 """
 
 import contextlib
 import itertools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from paceline.group.per_process import PerProcess, inherited
 
 Part: TypeAlias = dict[str, Any]  # What one process holds of one metric, as plain data.
 Snapshot: TypeAlias = dict[str, Part | None]  # By the metric's path; None where it saw nothing.
@@ -19,6 +22,44 @@ Snapshot: TypeAlias = dict[str, Part | None]  # By the metric's path; None where
 # What a few metrics learn in `update`, outside their states.
 _LEARNED = ("orig_dtype", "num_classes", "rmse_map", "_is_initialized", "_num_vals_seen")
 _TAKEN_OVER = "_taken_over_"
+
+
+class Resumable:
+    """A `state_dict` of all that a torchmetrics metric has seen. Go on using the metric itself.
+
+    The metric's own leaves that out. `Checkpoints` does this by itself for a metric that it is
+    given, so only an object of yours that holds one needs it. It loads on any number of processes.
+    """
+
+    def __init__(self, metric: Any) -> None:
+        if not holds_only_torchmetrics(metric):
+            raise TypeError(
+                f"Resumable takes a torchmetrics metric, not a {type(metric).__name__}. "
+                "Hand Mean, Sum, Min and Max to Checkpoints as they are."
+            )
+        self._metric = metric
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"kind": "torchmetrics", "share": PerProcess(snapshot(self._metric))}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        restore(self._metric, inherited(self._plan_load(state)["share"]))
+
+    def _plan_load(self, saved: Any) -> dict[str, Any]:
+        if not isinstance(saved, Mapping) or saved.get("kind") != "torchmetrics":
+            raise _other_kind(self._metric, "It was not saved from a torchmetrics metric.")
+        share = inherited(saved["share"])
+        _parts_by_metric(self._metric, share)
+        # Without the others' shares, which would be read only to be dropped.
+        return {**saved, "share": PerProcess(None, share=share)}
+
+
+def holds_only_torchmetrics(obj: object) -> bool:
+    """Whether it is a metric, a collection, or one of torch's containers full of them."""
+    if is_torchmetric(obj):
+        return True
+    children = list(obj.children()) if isinstance(obj, nn.ModuleDict | nn.ModuleList) else []
+    return bool(children) and all(map(holds_only_torchmetrics, children))
 
 
 def is_torchmetric(metric: object) -> bool:
@@ -45,7 +86,8 @@ def result_of(root: Any, snapshots: Sequence[Snapshot]) -> Any:
 def restore(root: Any, snapshots: Sequence[Snapshot]) -> None:
     """Make `root` hold all the snapshots, ready for further updates."""
     found = _parts_by_metric(root, snapshots)
-    root.reset()
+    for member in filter(is_torchmetric, root.modules()):
+        member.reset()
     for metric, parts in found:
         _fill(metric, parts)
         if parts and "_is_initialized" in parts[0]["learned"]:  # It sized its states by the data.
@@ -99,19 +141,36 @@ def _is_default(state: Any, default: Any) -> bool:
 
 def _parts_by_metric(root: Any, snapshots: Sequence[Snapshot]) -> list[tuple[Any, list[Part]]]:
     members = _members(root)
-    ours = {(path, name) for path, metric in members.items() for name in _names(metric)}
     for other in snapshots:
-        parts = {path: part for path, part in other.items() if part}
-        lacking = (name not in parts[path]["states"] for path, name in ours if path in parts)
-        if other.keys() != members.keys() or any(lacking):
-            raise ValueError(
-                f"This {type(root).__name__} was given the states of another kind of metric. "
-                "Build the metric alike on every process, and in every run that resumes it."
-            )
+        if other.keys() != members.keys():
+            raise _other_kind(root, f"That has the parts {list(other)}, and this {list(members)}.")
+        for path, part in other.items():
+            if part and (misfit := _misfit(members[path], part["states"])):
+                raise _other_kind(root, misfit)
     return [
         (metric, [part for other in snapshots if (part := other[path])])
         for path, metric in members.items()
     ]
+
+
+def _misfit(metric: Any, states: Mapping[str, Any]) -> str | None:
+    for name in _names(metric):
+        if name not in states:
+            return f"That has the states {list(states)}, and this {_names(metric)}."
+        ours, theirs = metric._defaults[name], states[name]
+        # A default of one element may grow by broadcasting; a larger one counts classes or bins.
+        sized = isinstance(ours, Tensor) and isinstance(theirs, Tensor) and ours.numel() > 1
+        rule = getattr(metric._reductions[name], "__name__", None)
+        if sized and rule == "dim_zero_sum" and ours.shape != theirs.shape:
+            return f"That has {name} of shape {tuple(theirs.shape)}, and this {tuple(ours.shape)}."
+    return None
+
+
+def _other_kind(root: Any, how: str) -> ValueError:
+    return ValueError(
+        f"This {type(root).__name__} was given the states of another kind of metric. {how} "
+        "Build the metric alike on every process, and in every run that resumes it."
+    )
 
 
 @contextlib.contextmanager
