@@ -5,6 +5,7 @@
 Row i of the result belongs to line i, whatever the number of processes.
 """
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,18 +21,27 @@ import paceline
 class Settings:
     """Embed the lines of a file."""
 
-    text: Path  # A UTF-8 file.
+    text: Path  # UTF-8 or UTF-16.
     out: Path = Path("embeddings.npy")
     model: str = "sentence-transformers/all-MiniLM-L6-v2"
     batch_size: int = 64
 
 
+def read_lines(path):
+    try:  # JSON's rule tells UTF-8 from UTF-16, with or without a byte-order mark.
+        with path.open(encoding=json.detect_encoding(path.read_bytes())) as file:
+            lines = [line.rstrip("\n") for line in file]
+    except (OSError, UnicodeError) as error:
+        raise SystemExit(f"{path} cannot be read as UTF-8 or UTF-16 text: {error}") from None
+    if not lines:
+        raise SystemExit(f"{path} has no text.")
+    return lines
+
+
 def main(settings):
     world = paceline.init()
-    with settings.text.open(encoding="utf-8-sig") as file:
-        lines = [line.rstrip("\n") for line in file]
-    if not lines:
-        raise SystemExit(f"{settings.text} has no lines.")
+    lines = read_lines(settings.text)
+    settings.out.parent.mkdir(parents=True, exist_ok=True)
     with world.node.main_first():  # One download for each machine.
         tokenizer = AutoTokenizer.from_pretrained(settings.model)
         model = AutoModel.from_pretrained(settings.model)

@@ -6,6 +6,7 @@ Batches hold about equally many tokens, not lines, and every token counts the sa
 The strategy comes from the config file, so DDP, FSDP and DeepSpeed differ in nothing else.
 """
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,7 +24,7 @@ IGNORED = -100
 class Settings(paceline.Runner.Settings):
     """Fine-tune a causal language model."""
 
-    text: Path  # A UTF-8 file. Each line is a sample.
+    text: Path  # UTF-8 or UTF-16. Each line is a sample.
     model: str = "distilbert/distilgpt2"
     tokens_per_batch: int = 512  # With padding. A longer line is cut into several samples.
     lr: float = 5e-5
@@ -32,12 +33,24 @@ class Settings(paceline.Runner.Settings):
     batches_per_step: int = 4
     clip_norm: float | None = 1.0
 
+    def __post_init__(self):
+        super().__post_init__()
+        if self.tokens_per_batch < 2:
+            raise ValueError(f"tokens_per_batch={self.tokens_per_batch}: give 2 or more.")
 
-def read_samples(path, tokenizer, longest):
-    with path.open(encoding="utf-8-sig") as file:
-        lines = [line.strip() for line in file if line.strip()]
+
+def read_lines(path):
+    try:  # JSON's rule tells UTF-8 from UTF-16, with or without a byte-order mark.
+        with path.open(encoding=json.detect_encoding(path.read_bytes())) as file:
+            lines = [line.strip() for line in file if line.strip()]
+    except (OSError, UnicodeError) as error:
+        raise SystemExit(f"{path} cannot be read as UTF-8 or UTF-16 text: {error}") from None
     if not lines:
         raise SystemExit(f"{path} has no text.")
+    return lines
+
+
+def tokenize(lines, tokenizer, longest):
     for tokens in tokenizer(lines, verbose=False).input_ids:
         tokens = torch.tensor([*tokens, tokenizer.eos_token_id])
         # Pieces overlap by one token, since nothing predicts the first of each.
@@ -64,11 +77,12 @@ def pad(samples):
 class FineTune(paceline.Runner):
     def __init__(self, settings):
         super().__init__(settings)
+        lines = read_lines(settings.text)
         with self.world.node.main_first():  # One download for each machine.
             self.tokenizer = AutoTokenizer.from_pretrained(settings.model)
             self.model = AutoModelForCausalLM.from_pretrained(settings.model).train()
         longest = min(settings.tokens_per_batch, self.model.config.max_position_embeddings)
-        samples = read_samples(settings.text, self.tokenizer, longest)
+        samples = tokenize(lines, self.tokenizer, longest)
         batches = within_budget(samples, settings.tokens_per_batch)
         self.train_loader = DataLoader(batches, batch_size=None, shuffle=True, collate_fn=pad)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), settings.lr)

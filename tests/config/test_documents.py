@@ -124,3 +124,15 @@ def test_alias_limit(read, item):
     assert len(read("yaml", "\n".join(lines[:5]))) == 5
     with pytest.raises(ValueError, match="aliases repeat more than 1,000,000 characters"):
         read("yaml", "\n".join(lines))
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["a:\xa01\nb: 2", "a: 1\nb:\xa02", "a:\n\xa0\xa0b: 1", "a:\n  b:\xa01", "a: 1\xa0\nb: 2"],
+)
+def test_a_pasted_no_break_space_is_named(tmp_path, text):
+    (path := tmp_path / "run.yaml").write_text(text, encoding="utf-8")
+    with pytest.raises(ValueError, match=r"no-break space \(U\+00A0\)"):
+        documents.read(path)
+    path.write_text("a: 5\xa0km\nb: '\xa0'", encoding="utf-8")
+    assert documents.read(path) == {"a": "5\xa0km", "b": "\xa0"}

@@ -16,6 +16,7 @@ from paceline.extras import require
 
 _TAG = "tag:yaml.org,2002:"
 _TYPED_TAGS = {f"{_TAG}{name}" for name in ("null", "bool", "int", "float")}
+_NO_BREAK_HINT = "There is a no-break space (U+00A0), as pasting leaves. Type a plain one"
 _PLAIN_TAGS = {"!", *(f"{_TAG}{name}" for name in ("str", "seq", "map", "python/tuple"))}
 
 
@@ -61,6 +62,8 @@ def parse_yaml(text: str) -> Any:
         mark = error.problem_mark or error.context_mark
         problem = ", ".join(filter(None, [error.context, error.problem]))
         hint = " Indent with spaces, not tabs." if "'\\t'" in problem else ""
+        near = text.split("\n")[max(mark.line - 1, 0) : mark.line + 1]
+        hint = hint or (f" {_NO_BREAK_HINT}." if any("\xa0" in line for line in near) else "")
         raise ValueError(
             f"not valid YAML at line {mark.line + 1}, column {mark.column + 1}: {problem}.{hint}"
         ) from None
@@ -140,6 +143,9 @@ class _Composer:
             except (ValueError, LookupError):
                 raise _fault(event, key, f"{event.value!r} does not fit its tag") from None
         is_open = event.tag is None and not event.style
+        # YAML takes these for text, which would silently change a key or what it is nested in.
+        if is_open and (event.value != event.value.strip("\xa0") or ":\xa0" in event.value):
+            raise _fault(event, (), f"{_NO_BREAK_HINT}, or put the text in quotes")
         return Unquoted(event.value) if is_open else str(event.value)
 
     def _alias(self, event: Any, key: Key) -> _Node:

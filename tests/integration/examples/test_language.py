@@ -1,3 +1,5 @@
+import runpy
+
 import numpy as np
 import pytest
 import torch
@@ -74,3 +76,16 @@ def test_embeddings_come_in_the_order_of_the_lines(text, tmp_path):
         states = [model(**tokenizer(line, return_tensors="pt"))[0].mean(1) for line in LINES]
     expected = torch.nn.functional.normalize(torch.cat(states))
     np.testing.assert_allclose(np.load(tmp_path / "out.npy"), expected.numpy(), atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["embed.py", "finetune.py"])
+def test_text_files_as_people_save_them(tmp_path, name):
+    read_lines, path = runpy.run_path(EXAMPLES / name)["read_lines"], tmp_path / "lines.txt"
+    for encoding in "utf-8", "utf-8-sig", "utf-16", "utf-16-be":
+        for newline in "\n", "\r\n", "\r":
+            path.write_text("Café\nau lait\n", encoding, newline=newline)
+            assert read_lines(path) == ["Café", "au lait"]
+    path.write_text("Café\n", "cp1252")
+    for bad in path, tmp_path / "missing.txt":
+        with pytest.raises(SystemExit, match=f"{bad.name} cannot be read as UTF-8 or UTF-16"):
+            read_lines(bad)
