@@ -29,9 +29,9 @@ def map_tensors(change: Callable[[Any], Any], value: Any) -> Any:
     if _has_to(value):
         return change(value)
     if isinstance(value, list):
-        changed = copy.copy(value)
-        changed[:] = [map_tensors(change, item) for item in value]
-        return changed
+        copied = copy.copy(value)
+        copied[:] = [map_tensors(change, item) for item in value]
+        return copied
     if isinstance(value, tuple):
         parts = [map_tensors(change, item) for item in value]
         return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)

@@ -47,7 +47,8 @@ class Accumulation:
         self._loss_scale = loss_scale
         self._generators = Generators(backend.device)
         self._tally = Tally(link)
-        self._known = KnownParameters(backend.parameters, backend.optimizers)
+        parameters = [*backend.parameters, *backend.model.parameters()]  # They differ under ZeRO.
+        self._known = KnownParameters(parameters, backend.optimizers)
         self._buffers = Buffers(link, backend.model) if link.size > 1 else None
 
     def run(self, loss_fn: Callable[[Any], Any], step: Step[Any] | Sequence[Any]) -> Result:

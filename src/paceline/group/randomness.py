@@ -76,20 +76,21 @@ class Generators:
 # step, so its bit generator is swapped for a spare one instead.
 _spares: list[np.random.BitGenerator] = []
 _QUICK_TO_READ = np.random.PCG64(0)
+_numpy_random: Any = np.random  # Some releases leave the swapping calls out of their types.
 
 
 def _borrow_numpy() -> tuple[Any, ...]:
-    own = np.random.get_bit_generator()
+    own = _numpy_random.get_bit_generator()
     spare = _spares.pop() if _spares else np.random.MT19937(0)
     # Normal draws come in pairs, and a swap forgets the second. Only `get_state` shows it.
     np.random.mtrand._rand._bit_generator = _QUICK_TO_READ
     state = np.random.get_state(legacy=False)
-    np.random.set_bit_generator(spare)
+    _numpy_random.set_bit_generator(spare)
     return own, spare, state["gauss"] if state["has_gauss"] else None
 
 
 def _give_back_numpy(own: Any, spare: Any, normal: float | None) -> None:
-    np.random.set_bit_generator(own)
+    _numpy_random.set_bit_generator(own)
     _spares.append(spare)
     if normal is not None:
         np.random.set_state(own.state | {"has_gauss": 1, "gauss": normal})
