@@ -4,6 +4,7 @@ import os
 import pytest
 
 from paceline.cli.accelerate import main, read_plan
+from paceline.compat import write_basic_config
 
 FSDP_FILE = """\
 compute_environment: LOCAL_MACHINE
@@ -100,6 +101,12 @@ def test_the_default_file_may_hold_json():
     found = plan()
     assert found.job.processes == 3
     assert found.variables == {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": "0,2"}
+
+
+def test_a_basic_file_is_written_once():
+    assert write_basic_config("bf16").name == "default_config.yaml"
+    assert write_basic_config("fp16") is False
+    assert plan().variables["ACCELERATE_MIXED_PRECISION"] == "bf16"
 
 
 def test_cpu_processes_are_all_started():

@@ -2,9 +2,11 @@ import os
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 from paceline import compat
+from paceline.cli import main
 from paceline.compat import Accelerator
 from tests.compat.support import Stream, assert_weights, loader, loss_of, network, whole
 from tests.harness import distributed, run
@@ -232,3 +234,35 @@ def test_save_model_writes_shards_that_fill_an_empty_model(world, tmp_path, shar
         compat.load_checkpoint_and_dispatch(empty, tmp_path / name, device_map={"": "cpu"})
         assert_weights(empty, tied().state_dict())
         assert empty[1][0].weight is empty[0][0].weight
+
+
+def test_a_sharded_state_loads_on_another_count_and_exports(tmp_path):
+    def sharded(seed):
+        accelerator = Accelerator(fsdp_plugin=compat.FullyShardedDataParallelPlugin())
+        model = network(seed)
+        return accelerator, *accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+
+    def step(accelerator, model, optimizer):
+        accelerator.backward(loss_of(model, next(iter(loader(2)))))
+        optimizer.step()
+        optimizer.zero_grad()
+        return whole(model)
+
+    def save(world):
+        accelerator, *others = sharded(0)
+        saved = step(accelerator, *others)
+        accelerator.save_state(tmp_path / "state")
+        return saved, step(accelerator, *others)
+
+    def resume(world):
+        accelerator, *others = sharded(1)
+        accelerator.load_state(tmp_path / "state")
+        return step(accelerator, *others)
+
+    (saved, later), _ = run(2, save)
+    for count in (1, 3):
+        torch.testing.assert_close(run(count, resume)[0], later, rtol=0, atol=1e-10)
+    assert (
+        main(["export", str(tmp_path / "state/pytorch_model_fsdp_0"), str(tmp_path / "out")]) == 0
+    )
+    torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors"), saved)

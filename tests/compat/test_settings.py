@@ -59,6 +59,8 @@ def test_a_deepspeed_plugin_fills_only_what_is_auto(tmp_path):
     assert plugin.precision == "bf16"
     with pytest.raises(ValueError, match="Set it in one place"):
         plugin.set_mixed_precision("fp16")
+    with pytest.warns(UserWarning, match="its config has 1, which counts"):
+        compat.DeepSpeedPlugin(path, zero_stage=3)
     with pytest.raises(FileNotFoundError, match=r"gone\.json"):
         compat.DeepSpeedPlugin("gone.json")
 

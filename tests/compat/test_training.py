@@ -100,6 +100,18 @@ def test_two_models_under_one_accelerator(world, sharded):
 
 
 @distributed(2)
+def test_a_bare_backward_through_an_output_that_is_no_tensor(world):
+    class Policy(nn.Linear):
+        def forward(self, inputs):
+            return torch.distributions.Normal(super().forward(inputs), 1.0)
+
+    model = Accelerator().prepare(Policy(1, 1))
+    for total in (2, 4):
+        model(torch.tensor([1.0 + 2 * world.rank], device=world.device)).mean.backward()
+        assert model.weight.grad == total
+
+
+@distributed(2)
 def test_unused_parameters_need_no_flag(world):
     class Branches(nn.Module):
         def __init__(self):

@@ -7,6 +7,7 @@ import copy
 import importlib
 import json
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -101,24 +102,35 @@ class DeepSpeedPlugin:
         known = isinstance(given, HfDeepSpeedConfig)
         self.hf_ds_config = given if known else HfDeepSpeedConfig(given)
         self.deepspeed_config: dict[str, Any] = self.hf_ds_config.config
-        self.deepspeed_config.setdefault("gradient_accumulation_steps", 1)
+        self.deepspeed_config.setdefault("gradient_accumulation_steps", "auto")
         self.deepspeed_config.setdefault("steps_per_print", float("inf"))
-        own = {
-            "gradient_accumulation_steps": self.gradient_accumulation_steps,
-            "gradient_clipping": self.gradient_clipping,
-            "zero_optimization.stage": 2 if self.zero_stage is None else self.zero_stage,
-            "zero_optimization.offload_optimizer.device": self.offload_optimizer_device or "none",
-            "zero_optimization.offload_param.device": self.offload_param_device or "none",
-            "zero_optimization.offload_optimizer.nvme_path": self.offload_optimizer_nvme_path,
-            "zero_optimization.offload_param.nvme_path": self.offload_param_nvme_path,
-            _SAVE_WHOLE: bool(self.zero3_save_16bit_model),
-        }
-        self.fill({key: value for key, value in own.items() if value is not None})
+        self._apply_own_settings()
         self.hf_ds_config.set_stage_and_offload()
         self.zero_stage = self.get_value("zero_optimization.stage", 0)
         if self.zero3_init_flag is None:
             self.zero3_init_flag = environment.flag(f"{_PREFIX}ZERO3_INIT", self.zero_stage == 3)
         self.zero3_init_flag = self.zero3_init_flag and self.zero_stage == 3
+
+    def _apply_own_settings(self) -> None:
+        offload = "zero_optimization.offload"
+        own = {
+            "gradient_accumulation_steps": (self.gradient_accumulation_steps, "auto"),
+            "gradient_clipping": (self.gradient_clipping, "auto"),
+            "zero_optimization.stage": (self.zero_stage, 2),
+            f"{offload}_optimizer.device": (self.offload_optimizer_device, "none"),
+            f"{offload}_param.device": (self.offload_param_device, "none"),
+            f"{offload}_optimizer.nvme_path": (self.offload_optimizer_nvme_path, None),
+            f"{offload}_param.nvme_path": (self.offload_param_nvme_path, None),
+            _SAVE_WHOLE: (self.zero3_save_16bit_model or None, False),
+        }
+        for key, (given, usual) in own.items():
+            self.fill({key: usual if given is None else given})
+            if given not in (None, "none", found := self.get_value(key)):
+                warnings.warn(
+                    f"{given!r} is asked for as DeepSpeed's {key}, but its config has {found!r}, "
+                    'which counts. Write "auto" there.',
+                    stacklevel=4,
+                )
 
     def _read_environment(self) -> None:
         for kind in ("optimizer_device", "param_device", "optimizer_nvme_path", "param_nvme_path"):
@@ -140,9 +152,7 @@ class DeepSpeedPlugin:
     def _template(self) -> dict[str, Any]:
         zero: dict[str, Any] = {"stage": "auto", _SAVE_WHOLE.partition(".")[2]: "auto"}
         for kind in ("optimizer", "param"):
-            path = getattr(self, f"offload_{kind}_nvme_path")
-            on_disk = getattr(self, f"offload_{kind}_device") == "nvme"
-            zero[f"offload_{kind}"] = {"device": "auto", "nvme_path": path if on_disk else None}
+            zero[f"offload_{kind}"] = {"device": "auto", "nvme_path": "auto"}
         sizes = ("train_batch_size", "train_micro_batch_size_per_gpu")
         open_keys = (*sizes, "gradient_accumulation_steps", "gradient_clipping")
         return dict.fromkeys(open_keys, "auto") | {"zero_optimization": zero}

@@ -4,6 +4,7 @@ import functools
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -35,6 +36,7 @@ from paceline.group.pieces import is_dtensor
 
 OnForward = Callable[[Reduction], None]
 
+under_fsdp: WeakSet[nn.Module] = WeakSet()  # On one process too, where they stay whole.
 _successors = WeakIdKeyDictionary()  # Of parameters that sharding replaced.
 
 
@@ -109,6 +111,7 @@ def shard(
             if parameter.requires_grad and parameter.dtype in COMPUTE_DTYPES.values():
                 parameter.data = parameter.data.float()  # As Accelerate does, under FSDP alone.
         backend = start(strategy, model, precision)
+    under_fsdp.add(model)
     if any(map(is_dtensor, model.parameters())):
         Shards(backend, on_forward)
         replaced = dict(model.named_parameters())

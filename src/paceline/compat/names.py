@@ -40,6 +40,7 @@ _BY_HOME = {
         extract_model_from_parallel get_module_class_from_name is_compiled_module is_peft_model
         named_module_tensors
     """,
+    "launch.config_file": "write_basic_config",
     "launch.functions": "debug_launcher notebook_launcher",
     "loaders": "DataLoaderDispatcher DataLoaderShard prepare_data_loader skip_first_batches",
     "local_sgd": "LocalSGD",

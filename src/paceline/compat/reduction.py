@@ -11,9 +11,12 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
+from torch.utils.hooks import RemovableHandle
 
 from paceline.compat import rounds
-from paceline.data.moving import map_tensors
+from paceline.compat.structures import leaves
+from paceline.data.moving import named_fields
 from paceline.engine import gradients
 from paceline.engine.backend import Backend
 from paceline.engine.placing import follow_main, saved_buffers
@@ -28,6 +31,7 @@ class Reduction(ABC):
         self.syncs = True
         self._on_forward = on_forward
         self._is_driven = False
+        self._leaf_hooks: list[RemovableHandle] = []
         self._bare_pass: contextlib.ExitStack | None = None
 
     @property
@@ -51,18 +55,20 @@ class Reduction(ABC):
         finally:
             self._is_driven = False
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def watch(self, output: Any) -> None:
         """Called with what the model returns."""
         if torch.is_grad_enabled() and torch._C._current_graph_task_id() == -1:
             self._on_forward(self)
             self._bare_pass = None  # One that raised was never closed.
-            map_tensors(self._watch_tensor, output)
-
-    def _watch_tensor(self, part: Any) -> Any:
-        if isinstance(part, Tensor) and part.grad_fn is not None:
-            part.register_hook(self._on_gradient)
-        return part
+            while self._leaf_hooks:
+                self._leaf_hooks.pop().remove()
+            computed = _computed_tensors(output)
+            for tensor in computed:
+                tensor.register_hook(self._on_gradient)
+            if not computed:  # They may be inside an object, such as a distribution.
+                weights = self.backend.trainable()
+                self._leaf_hooks = [one.register_hook(self._on_gradient) for one in weights]
 
     def _on_gradient(self, gradient: Tensor | None) -> Tensor | None:
         if self._is_driven:
@@ -169,6 +175,16 @@ class Shards(Reduction):
             yield
         if self.syncs:
             self._finish(1 / count, backend.used())
+
+
+def _computed_tensors(value: Any) -> list[Tensor]:
+    found = []
+    for leaf in leaves(value):
+        if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
+            found.append(leaf)
+        elif fields := named_fields(leaf):
+            found += _computed_tensors(fields)
+    return found
 
 
 def _eagerly(action: Callable[[], object]) -> Callable[..., None]:

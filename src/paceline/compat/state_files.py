@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Any
 from paceline.checkpoint.tensor_files import write_tensors
 from paceline.compat import constants, deepspeed_start, files, fsdp_files, generators
 from paceline.compat.inspection import extract_model_from_parallel
+from paceline.compat.models import under_fsdp
 from paceline.compat.optimizers import DeepSpeedOptimizerWrapper, DeepSpeedSchedulerWrapper
-from paceline.compat.reduction import Shards, reduction_of
 from paceline.engine.optimizers import parameters_of
-from paceline.group.pieces import is_dtensor
 
 if TYPE_CHECKING:
     from paceline.compat.accelerator.core import Core
@@ -37,8 +36,8 @@ class StateFiles:
         for model in accelerator._models:
             if deepspeed_start.is_engine(model):
                 self._engines.append(model)
-            elif isinstance(reduction_of(model), Shards):
-                self._sharded.append(model)
+            elif (plain := extract_model_from_parallel(model, True, False)) in under_fsdp:
+                self._sharded.append(plain)
             else:
                 self._whole.append(model)
         self.is_sharded = bool(self._engines or self._sharded)
@@ -60,10 +59,11 @@ class StateFiles:
         return parts
 
     def _is_split(self, optimizer: Any) -> bool:
-        return any(map(is_dtensor, parameters_of(optimizer)))
+        sharded = {id(parameter) for model in self._sharded for parameter in model.parameters()}
+        return any(id(parameter) in sharded for parameter in parameters_of(optimizer))
 
     def _split_optimizers(self) -> list[tuple[int, Any]]:
-        numbered = enumerate(self._accelerator._optimizers if self._sharded else ())
+        numbered = enumerate(self._accelerator._optimizers)
         return [(index, optimizer) for index, optimizer in numbered if self._is_split(optimizer)]
 
     def run_save_hooks(self, folder: Path) -> list[dict[str, Any]]:

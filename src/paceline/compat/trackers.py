@@ -1,5 +1,6 @@
 """Accelerate's trackers, on `paceline.tracking`'s sinks."""
 
+import atexit
 import functools
 import os
 import warnings
@@ -63,6 +64,7 @@ class _SinkTracker(GeneralTracker):
             with Generators():  # Vendors draw names from the global generators.
                 self._sink.__enter__()
             self._is_open = True
+            atexit.register(self.finish)  # Many scripts never call `end_training`.
 
     def store_init_configuration(self, values: dict[str, Any]) -> None:
         if self._is_open:

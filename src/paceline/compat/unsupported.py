@@ -51,13 +51,12 @@ _LISTED = """
     merge_dicts merge_fsdp_weights model_has_dtensor move_to_device multi_gpu_launcher
     normalize_device offload_state_dict offload_weight pad_input_tensors parse_bert_config
     parse_glm4_moe_config parse_gpt2_config parse_llama_config parse_t5_config patch_optimizer_step
-    prepare_deepspeed_cmd_env prepare_multi_gpu_env prepare_sagemager_args_inputs
+    prepare_deepspeed_cmd_env prepare_multi_gpu_env prepare_pippy prepare_sagemager_args_inputs
     prepare_simple_launcher_cmd_env prepare_tpu purge_accelerate_environment recursive_getattr
     register_tracker_class retie_parameters sagemaker_launcher save_accelerator_state
     save_custom_state save_offload_index set_numa_affinity set_verbosity set_verbosity_debug
     set_verbosity_error set_verbosity_info set_verbosity_warning simple_launcher test_launch
     torchao_required tpu_launcher tpu_pod_launcher update_command_parser verify_operation
-    write_basic_config
 """
 NAMES = frozenset(_LISTED.split())
 

@@ -64,7 +64,7 @@ class Preparing(Core):
         optimizers: Sequence[Optimizer] = (),
     ) -> Any:
         is_wrapped = isinstance(model, nn.parallel.DistributedDataParallel)
-        if not (is_wrapped or deepspeed_start.is_engine(model)) and reduction_of(model) is None:
+        if not (is_wrapped or deepspeed_start.is_engine(model)) and not _is_sharded(model):
             models.refuse_spread(model)
             model = self._start_model(model, placement, only_runs, optimizers)
         if reduction := reduction_of(model):
@@ -178,6 +178,10 @@ class Preparing(Core):
     def verify_device_map(self, model: nn.Module) -> bool:
         """Whether a part of the model is spread over several devices."""
         return any(len(getattr(part, "hf_device_map", ())) > 1 for part in model.modules())
+
+
+def _is_sharded(model: nn.Module) -> bool:
+    return extract_model_from_parallel(model, keep_torch_compile=False) in models.under_fsdp
 
 
 def _plain(optimizer: Optimizer) -> Optimizer:

@@ -1,6 +1,7 @@
 """The file that `accelerate config` writes, read into launch options."""
 
 import difflib
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -21,11 +22,36 @@ _SPELLINGS = {
 }
 
 
-def default_path() -> Path | None:
+def _default_folder() -> Path:
     cache = Path(environment.text("XDG_CACHE_HOME") or "~/.cache") / "huggingface"
-    folder = Path(environment.text("HF_HOME") or cache).expanduser() / "accelerate"
-    names = ("default_config.yaml", "default_config.json")
-    return next((folder / name for name in names if (folder / name).is_file()), None)
+    return Path(environment.text("HF_HOME") or cache).expanduser() / "accelerate"
+
+
+def default_path() -> Path | None:
+    paths = (_default_folder() / f"default_config.{kind}" for kind in ("yaml", "json"))
+    return next(filter(Path.is_file, paths), None)
+
+
+def write_basic_config(
+    mixed_precision: str = "no", save_location: str | Path | None = None
+) -> Path | bool:
+    """A file for this machine's GPUs. If there is one already, it stays, and this gives False."""
+    import torch
+
+    path = Path(save_location or _default_folder() / "default_config.yaml")
+    count = torch.accelerator.device_count()
+    settings = {
+        "compute_environment": "LOCAL_MACHINE",
+        "distributed_type": "MULTI_GPU" if count > 1 else "NO",
+        "mixed_precision": options.read("mixed_precision", mixed_precision, "mixed_precision"),
+        "num_processes": max(count, 1),
+        "use_cpu": not count,
+    }
+    if path.exists():
+        return False
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(settings, indent=2) + "\n")  # It is YAML too.
+    return path
 
 
 def read(path: str | Path) -> dict[str, Any]:
