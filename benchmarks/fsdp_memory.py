@@ -45,13 +45,17 @@ def megabytes(tensors):
     return sum(tensor.numel() * tensor.itemsize for tensor in tensors) / 1e6
 
 
+def return_freed_memory():
+    """Call before making large tensors, or once freed they stay with the allocator and count."""
+    ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 1 << 16)
+    ctypes.CDLL(None).malloc_trim(0)
+
+
 class Rise:
     """Of this process's peak resident size, over the size that it had when this was made."""
 
     def __init__(self):
-        # Or freed tensors would stay with the allocator, and still count.
-        ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 1 << 16)
-        ctypes.CDLL(None).malloc_trim(0)
+        return_freed_memory()
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
         self._start = self._read("VmRSS")
 

@@ -3,8 +3,9 @@
     python benchmarks/sync_each_batch.py [--widths 256 512] [--blocks 16] [--processes 2]
 
 A step is four batches a process. Memory is how far the largest process's resident size rose during
-a step above where it stood between steps (Linux only): the gradients, and what is in flight. Time is
-the median of three steps, taken before memory is measured. The last line is JSON.
+a step above where it stood between steps (Linux only): the gradients, and what is in flight. Time
+is the median of three steps, in other processes, since measuring memory slows the allocator.
+The last line is JSON.
 """
 
 import argparse
@@ -13,33 +14,41 @@ import os
 import statistics
 import time
 
-from fsdp_memory import Rise, megabytes, stack, stepper, warmed_up
+from fsdp_memory import Rise, megabytes, return_freed_memory, stack, stepper, warmed_up
 
 import paceline
 
 
-def measure(width, blocks):
-    world = warmed_up()
-    models = {"off": stack(width, blocks), "on": stack(width, blocks)}
+def both_ways(world, width, blocks):
+    """A function that takes a step, for each. Adam's state is made already."""
     steps = {
-        name: stepper(world, model, width, sync_each_batch=name == "on", batches=4)[1]
-        for name, model in models.items()
+        name: stepper(world, stack(width, blocks), width, sync_each_batch=each, batches=4)[1]
+        for name, each in (("off", False), ("on", True))
     }
-    found = {"model_mb": round(megabytes(models["on"].parameters()))}
+    for take_step in steps.values():
+        take_step()
+    return steps
+
+
+def step_times(width, blocks):
+    steps = both_ways(warmed_up(), width, blocks)
     times = {name: [] for name in steps}
-    for _ in range(4):  # In turn, so that a busy spell slows both. The first makes Adam's state.
+    for _ in range(3):  # In turn, so that a busy spell slows both.
         for name, take_step in steps.items():
             start = time.perf_counter()
             take_step()
             times[name].append(time.perf_counter() - start)
-    for name, take_step in steps.items():
+    return {name: round(1000 * statistics.median(seconds)) for name, seconds in times.items()}
+
+
+def step_peaks(width, blocks):
+    world, peaks = warmed_up(), {}
+    return_freed_memory()
+    for name, take_step in both_ways(world, width, blocks).items():
         rise = Rise()
         take_step()
-        found[name] = {
-            "step_ms": round(1000 * statistics.median(times[name][1:])),
-            "step_peak_mb": round(world.reduce(rise.peak(), "max")),
-        }
-    return found
+        peaks[name] = round(world.reduce(rise.peak(), "max"))
+    return peaks
 
 
 def main():
@@ -51,9 +60,11 @@ def main():
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     sizes = []
     for width in options.widths:
-        sizes.append(
-            paceline.launch(measure, width, options.blocks, processes=options.processes)[0]
-        )
+        size = {"model_mb": round(options.blocks * megabytes(stack(width, 1).parameters()))}
+        for name, measure in (("step_ms", step_times), ("step_peak_mb", step_peaks)):
+            found = paceline.launch(measure, width, options.blocks, processes=options.processes)
+            size[name] = found[0]
+        sizes.append(size)
         print(sizes[-1])
     print(json.dumps({"processes": options.processes, "sizes": sizes}))
 

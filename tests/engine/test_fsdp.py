@@ -69,6 +69,12 @@ def test_settings_that_cannot_take_effect_are_refused(world, settings, message):
         Engine(world, Tagger(), strategy=FSDP(**settings))
 
 
+@distributed(2)
+def test_settings_that_differ_between_processes_are_refused(world):
+    with pytest.raises(ValueError, match="reshard_after_forward: True and False"):
+        Engine(world, Tagger(), strategy=FSDP(reshard_after_forward=world.is_main))
+
+
 def test_every_setting_can_come_from_a_config_file():
     settings = {
         "units": ["Block", "head"],

@@ -14,7 +14,7 @@ _LARGE_LAYER = 1 << 18
 def repeated_blocks(model: nn.Module) -> list[nn.Module]:
     """The outermost ones: those that transformers names, or else like members of a list."""
     named = {
-        name for part in model.modules() for name in getattr(part, "_no_split_modules", 0) or ()
+        name for part in model.modules() for name in getattr(part, "_no_split_modules", ()) or ()
     }
     found = list(_named_blocks(model, named)) if named else []
     return list(dict.fromkeys(found or _listed_blocks(model)))

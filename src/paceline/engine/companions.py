@@ -24,11 +24,13 @@ class Companions:
         """Seeds and shapes each time; values only once, since reading them waits for a GPU."""
         if self._link is None or not isinstance(step, Step | list | tuple):
             return
-        dealt = isinstance(step, Step)
-        digest = xxhash.xxh3_64(repr(step._deal[2] if dealt else None).encode())
-        for batch in step.batches if dealt else step:
+        digest, what = xxhash.xxh3_64(), "backward"
+        if isinstance(step, Step):
+            _, _, seed = step._deal
+            digest.update(repr(seed).encode())
+            step, what = step.batches, f"backward of step {step.index}"
+        for batch in step:
             map_tensors(functools.partial(self._add, digest), batch)
-        what = f"backward of step {step.index}" if dealt else "backward"
         if len(set(self._link.all_gather(what, digest.intdigest()))) > 1:
             raise ValueError(
                 f"Processes {self._link.ranks} split one model, but got different batches or seeds "

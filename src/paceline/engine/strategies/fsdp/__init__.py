@@ -6,10 +6,12 @@ from typing import Any, Literal
 from torch import nn
 
 from paceline.engine.backend import Backend, Setup
+from paceline.engine.placing import refuse_differences
 from paceline.engine.strategies.fsdp.recomputing import check_recomputable, recompute_activations
 from paceline.engine.strategies.fsdp.units import choose_units
 from paceline.engine.strategies.local import Local
 from paceline.engine.strategies.tensor.plan import TensorPlan, check_plan, planned_layers
+from paceline.group.group import link_of
 
 _SWITCHES = (
     "sync_each_batch",
@@ -73,6 +75,10 @@ class FSDP:
             )
         if self.activation_checkpointing:
             check_recomputable(setup.model, units)
+        # The repr of a style of the user's may hold its address.
+        splits = [style if isinstance(style, str) else "" for style in layers.values()]
+        settings = vars(self) | {"tensor_plan": splits}
+        refuse_differences(link_of(setup.everyone), nn.Module(), settings)
         backend = self._spread(setup, units, layers)
         if self.activation_checkpointing:  # Last, so that it goes around a compiled `forward`.
             recompute_activations(setup.model, units)
@@ -104,4 +110,4 @@ def _unit_names(given: Any) -> tuple[str, ...]:
             f"units={given!r}: give classes, class names or name patterns such as 'layers.*', or "
             "the least number of parameters in a unit."
         )
-    return tuple(one if isinstance(one, str) else one.__name__ for one in several)
+    return tuple(sorted(one if isinstance(one, str) else one.__name__ for one in several))

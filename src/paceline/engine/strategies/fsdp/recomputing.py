@@ -58,7 +58,7 @@ class _Recomputed:
                 *values[:count], **dict(zip(names, values[count:], strict=True))
             )
 
-        options: dict[str, Callable[[], Any]] = {}
+        options: dict[str, Any] = {}
         if self._buffers:
             found = [getattr(module, name).clone() for module, name in self._buffers]
             again = functools.partial(self._buffers_as, found)
