@@ -24,7 +24,15 @@ class Bucket:
         self.buffer = allocate(max(1, starts[-1]), parameters[0].dtype)
         flat = self.buffer.tensor
         self.views = [_view(flat, *pair) for pair in zip(parameters, starts, strict=False)]
+        self._starts = starts
+        self._addresses = list(map(Tensor.data_ptr, self.views))
         self.awaited = 0  # How many parameters the running backward pass has yet to reach.
+
+    def renew_views(self) -> None:
+        """`parameter.grad.data = ...` points our own view at other memory."""
+        if self._has_moved():
+            pairs = zip(self.parameters, self._starts, strict=False)
+            self.views = [_view(self.buffer.tensor, *pair) for pair in pairs]
 
     def collect(self) -> None:
         """Move in the gradients that autograd has made."""
@@ -45,7 +53,11 @@ class Bucket:
 
     def holds_all(self) -> bool:
         """False once the user has replaced or cleared a gradient."""
-        return all(p.grad is view for p, view in zip(self.parameters, self.views, strict=True))
+        pairs = zip(self.parameters, self.views, strict=True)
+        return all(p.grad is view for p, view in pairs) and not self._has_moved()
+
+    def _has_moved(self) -> bool:
+        return list(map(Tensor.data_ptr, self.views)) != self._addresses
 
 
 def fill_buckets(parameters: Sequence[nn.Parameter], limit: float) -> Iterator[list[nn.Parameter]]:

@@ -48,6 +48,8 @@ class Reducer:
                 self.wait()
         self._summed = False
         self.reached.clear()
+        for bucket in self.buckets:
+            bucket.renew_views()
 
     @contextlib.contextmanager
     def reducing(self, sync: bool, overlap: bool) -> Iterator[None]:

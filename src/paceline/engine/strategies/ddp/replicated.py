@@ -42,6 +42,7 @@ class Replicated(Backend):
         # Made at the first backward, so that a model that is only run holds no gradient memory.
         self._reducer = Reducer(self.link, [], self._bucket_bytes, self._allocate)
         self._bucketed: list[bool] = []
+        self._frozen: list[nn.Parameter] = []
 
     def begin(self) -> None:
         super().begin()
@@ -52,6 +53,9 @@ class Replicated(Backend):
             chosen = [p for p, wanted in zip(self.parameters, bucketed, strict=True) if wanted]
             self._reducer = Reducer(self.link, chosen, self._bucket_bytes, self._allocate)
             self._bucketed = bucketed
+            self._frozen = [
+                p for p in self.parameters if not (p.requires_grad or id(p) in self._sparse)
+            ]
         self._reducer.begin()
 
     def reducing(self, sync: bool) -> AbstractContextManager[object]:
@@ -61,6 +65,11 @@ class Replicated(Backend):
 
     def wait(self) -> None:
         self._reducer.wait()
+        if any(parameter.grad is not None for parameter in self._frozen):
+            raise RuntimeError(
+                "The loss function unfroze a parameter, whose gradient would not be summed. "
+                "Set requires_grad before backward, and leave it so."
+            )
         for parameter in self.parameters if self._sparse else ():
             if id(parameter) in self._sparse and parameter.requires_grad:
                 self._sum_sparse(parameter)
