@@ -215,6 +215,7 @@ def test_a_stream_of_unknown_length(tmp_path):
         ({"eval_loader": None}, {"best": "loss"}, "needs evaluation"),
         ({}, {"best": "los"}, r"best='los', but evaluation gives \['loss'\]"),
         ({"eval_loader": [(DATA[:2, :3], DATA[:2, 3:], DATA)]}, {}, r"lengths \[2, 23\]"),
+        ({"eval_loader": iter([DATA.split(3, dim=1)])}, {"epochs": 2}, "gave nothing to measure"),
         ({}, {"save_every": 0}, "save_every=0"),
         ({}, {"unit": "epoch"}, "unit='epoch'"),
         ({}, {"patience": 2}, "Set best"),

@@ -120,6 +120,8 @@ class Runner:
             for name, (value, weight) in found.items():
                 means.setdefault(name, metrics.Mean()).update(value, weight)
         names = sorted(set(self._data.gather(list(means))))  # A process may have had no batch.
+        if not names:
+            raise ValueError("eval_loader gave nothing to measure. A generator serves only once.")
         return metrics.compute(
             self._data, {name: means.get(name, metrics.Mean()) for name in names}
         )
