@@ -266,3 +266,12 @@ def test_a_sharded_state_loads_on_another_count_and_exports(tmp_path):
         main(["export", str(tmp_path / "state/pytorch_model_fsdp_0"), str(tmp_path / "out")]) == 0
     )
     torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors"), saved)
+
+
+@distributed(3, machines=2)
+def test_each_machine_may_save_to_its_own_disk(world, tmp_path):
+    disk = tmp_path / f"machine-{world.rank // 2}"
+    project = compat.ProjectConfiguration(save_on_each_node=True)
+    simple(1.0, project_config=project)[0].save_state(disk)
+    assert loaded(world, disk) == (1.0, 1.0)
+    assert len(list(disk.glob("random_states_*"))) == world.node.size

@@ -6,8 +6,8 @@ a strategy.
 
 import json
 import os
+import shutil
 import sys
-import time
 from pathlib import Path
 
 import accelerate
@@ -127,28 +127,34 @@ def habits(strategy):
 
 
 def translation(strategy):
-    transformers.integrations.deepspeed.unset_hf_deepspeed_config()
-    set_seed(0)
     name = "google-t5/t5-small"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, dropout_rate=0.0)
-    for key, parameter in model.named_parameters():
-        parameter.requires_grad_(key.startswith("decoder.block.5"))
     pairs = {"Good morning.": "Guten Morgen.", "Thanks.": "Danke.", "The house is red.": "Rot."}
     rows = [
         dict(tokenizer(f"translate English to German: {source}", text_target=target))
         for source, target in pairs.items()
     ]
-    options = {"predict_with_generate": True, "generation_max_length": 7, "learning_rate": 1e-4}
-    options |= {"max_steps": 2, "save_strategy": "no", "per_device_eval_batch_size": 1}
-    args = arguments("t5", strategy, transformers.Seq2SeqTrainingArguments, **options)
-    collate = transformers.DataCollatorForSeq2Seq(tokenizer)
-    trainer = transformers.Seq2SeqTrainer(model, args, collate, rows * 3)
-    trainer.train()
-    predicted = trainer.predict(rows)
-    ids = predicted.predictions.clip(min=0)
-    texts = tokenizer.batch_decode(ids, skip_special_tokens=True)
-    return history(trainer) | {"texts": texts, "evaluation": predicted.metrics["test_loss"]}
+
+    def trainer(**options):
+        transformers.integrations.deepspeed.unset_hf_deepspeed_config()
+        model = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, dropout_rate=0.0)
+        for key, parameter in model.named_parameters():
+            parameter.requires_grad_(key.startswith("decoder.block.5"))
+        options |= {"predict_with_generate": True, "generation_max_length": 7}
+        options |= {"learning_rate": 1e-4, "warmup_steps": 0, "per_device_eval_batch_size": 1}
+        options |= {"gradient_accumulation_steps": 1, "lr_scheduler_type": "constant"}
+        args = arguments("t5", strategy, transformers.Seq2SeqTrainingArguments, **options)
+        collate = transformers.DataCollatorForSeq2Seq(tokenizer)
+        return transformers.Seq2SeqTrainer(model, args, collate, rows * 3)
+
+    trainer(max_steps=1).train()
+    resumed = trainer(max_steps=2, save_strategy="no")
+    resumed.train(resume_from_checkpoint=True)
+    predicted = resumed.predict(rows)
+    if resumed.is_world_process_zero():
+        shutil.rmtree(resumed.args.output_dir)
+    texts = tokenizer.batch_decode(predicted.predictions.clip(min=0), skip_special_tokens=True)
+    return history(resumed) | {"texts": texts, "evaluation": predicted.metrics["test_loss"]}
 
 
 def sft(strategy):
@@ -204,8 +210,6 @@ transformers.logging.set_verbosity_error()
 records = {"served by Paceline": "paceline" in accelerate.__file__, "strategies": {}}
 for scenario in sys.argv[2:]:
     function, _, strategy = scenario.partition(":")
-    began = time.monotonic()
     records[scenario] = globals()[function](strategy)
     records["strategies"][scenario] = accelerate.state.AcceleratorState().distributed_type.value
-    print(f"{scenario}: {time.monotonic() - began:.1f} s")
 torch.save(records, OUT / f"{os.environ.get('RANK', 0)}.pt")
