@@ -1,5 +1,6 @@
 """Import an optional package, or say how to install it."""
 
+import functools
 import importlib
 from importlib import metadata
 from types import ModuleType
@@ -14,8 +15,12 @@ def require(module: str, *, extra: str, package: str | None = None) -> ModuleTyp
     Raises ImportError, with the install command, where it is missing or too old.
     """
     top = module.partition(".")[0]
-    wanted = _requirement(package or top, extra)
-    fix = f"Run: pip install '{wanted.name}{wanted.specifier}' (part of Paceline's [{extra}] extra)"
+    name, listed = str(canonicalize_name(package or top)), _requirements(extra)
+    if name not in listed:
+        listed = {name: Requirement(package or top)}
+    wanted = listed[name]
+    packages = " ".join(f"'{one.name}{one.specifier}'" for one in listed.values())
+    fix = f"Run: pip install {packages} (Paceline's [{extra}] extra)"
     installed = _installed_version(wanted.name, top)
     if installed is not None and not wanted.specifier.contains(installed, prereleases=True):
         raise ImportError(f"{wanted.name} {installed} is too old: need {wanted.specifier}. {fix}")
@@ -27,17 +32,15 @@ def require(module: str, *, extra: str, package: str | None = None) -> ModuleTyp
         raise ImportError(f"This needs {wanted.name}, which is not installed. {fix}") from None
 
 
-def _requirement(package: str, extra: str) -> Requirement:
-    """The extra's line in pyproject.toml; a source tree that was never installed has none."""
+@functools.cache
+def _requirements(extra: str) -> dict[str, Requirement]:
+    """The extra's lines in pyproject.toml; a source tree that was never installed has none."""
     try:
-        lines = metadata.requires("paceline") or []
+        lines = map(Requirement, metadata.requires("paceline") or [])
     except metadata.PackageNotFoundError:
-        lines = []
-    for line in map(Requirement, lines):
-        in_extra = line.marker is not None and line.marker.evaluate({"extra": extra})
-        if in_extra and canonicalize_name(line.name) == canonicalize_name(package):
-            return line
-    return Requirement(package)
+        return {}
+    chosen = (line for line in lines if line.marker and line.marker.evaluate({"extra": extra}))
+    return {canonicalize_name(line.name): line for line in chosen}
 
 
 def _installed_version(*names: str) -> str | None:

@@ -1,6 +1,7 @@
 """Training against a plain loop, for models that are awkward to spread."""
 
 import copy
+import gc
 import warnings
 
 import pytest
@@ -387,3 +388,13 @@ def test_other_buffers_follow_the_main_process(world, strategy):
     engine.backward(lambda batch: energy(model, batch), world.split(batches))
     assert_same([model.seen, model.last], [torch.tensor(True), features(2, 2)[0][0]], 0)
     assert_same(batches, features(2, 2), 0)
+
+
+@distributed(2)
+def test_a_model_that_only_an_idle_process_still_holds_is_left_alone(world):
+    lingering = seeded(generator)
+    Engine(world, lingering)
+    if world.is_main:
+        del lingering
+    gc.collect()
+    compare(world, FSDP(), generator, energy, features(3), 1)

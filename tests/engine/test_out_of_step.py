@@ -57,3 +57,18 @@ def test_processes_that_run_different_sharded_units():
         engine.backward(lambda batch: energy(model[world.rank], batch), features(2))
 
     assert "sharded unit" in errors_of(train)
+
+
+def test_sharded_branches_that_end_in_another_order_on_one_process():
+    def train(world):
+        model = seeded(lambda: nn.ModuleList([Block(), Block()]))
+        model.scale = nn.Parameter(*features(1))
+        engine = Engine(world, model, strategy=FSDP())
+
+        def loss(batch):
+            first = energy(model[0], batch * model.scale)
+            return first + energy(model[1], batch * model.scale if world.is_main else batch)
+
+        engine.backward(loss, features(2))
+
+    assert "sharded unit" in errors_of(train)

@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary, WeakSet
 from torch import nn
 
 from paceline.group.link import Link
+from paceline.group.randomness import derive_seed
 
 
 class Sharded(Protocol):
@@ -40,6 +41,10 @@ class Roster:
         self.has_sharded = False
         self.visit: Visit | None = None
         self.trace = 0  # A hash of the sharded units that have run, in order, in this call.
+
+    def note(self, unit: object) -> None:
+        """Add to `trace`, which the processes compare at the end of the call."""
+        self.trace = derive_seed(self.trace, unit) >> 40
 
     def join(self, model: Sharded) -> bool:
         """Call before a sharded model first communicates. False outside any engine's function."""

@@ -51,16 +51,20 @@ class Internals:
             record.all_gather_outputs = []
             vars(record).pop("_unsharded_param", None)
 
-    def align_sums(self, is_own: Callable[[], bool]) -> None:
+    def align_sums(self, is_own: Callable[[], bool], note: Callable[[int], None]) -> None:
         """Make every process send the same gradients, in the same order.
 
-        `is_own()` says whether the running backward pass is for this model's gradients.
+        `is_own()` says whether the running backward pass is for this model's gradients. `note` is
+        told each unit's number as it ends, since parallel branches can still end out of order.
         """
         for state in self._states:
             end = state._root_post_backward_final_callback
             state._root_post_backward_final_callback = functools.partial(self._end_backward, end)
-        for group in self._groups:
-            group.post_backward = functools.partial(_after_unit, group, group.post_backward, is_own)
+        for number, group in enumerate(self._groups):
+            ends = functools.partial(note, number)
+            group.post_backward = functools.partial(
+                _after_unit, group, group.post_backward, is_own, ends
+            )
 
     def forget_order(self) -> None:
         """FSDP empties these after a backward pass only; a long prediction would pile them up."""
@@ -117,8 +121,14 @@ def _whole(record: Any) -> Any:
 
 
 def _after_unit(
-    group: Any, post_backward: Callable[..., None], is_own: Callable[[], bool], *unused: Any
+    group: Any,
+    post_backward: Callable[..., None],
+    is_own: Callable[[], bool],
+    ends: Callable[[], None],
+    *unused: Any,
 ) -> None:
+    if group.reduce_grads and is_own():
+        ends()
     for record in group.fsdp_params:
         if (whole := _whole(record)) is None:
             continue

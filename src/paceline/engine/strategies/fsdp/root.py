@@ -16,7 +16,6 @@ from paceline.data.moving import map_tensors
 from paceline.engine.roster import roster_of
 from paceline.engine.strategies.fsdp.internals import Internals, in_backward
 from paceline.group.link import Link
-from paceline.group.randomness import derive_seed
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -120,7 +119,7 @@ class Root:
             self._before(unit, args)
             self.internals.note_start(unit)
             self._link.advance(label)
-            self._roster.trace = derive_seed(self._roster.trace, label) >> 40
+            self._roster.note(label)
 
     @eager
     def _open_for(self, module: nn.Module) -> None:

@@ -53,7 +53,7 @@ class FullySharded(Divided):
         self._watched = WeakIdKeyDictionary()
         self._reducing = False
         self._muted = False
-        self._root.internals.align_sums(lambda: self._reducing)
+        self._root.internals.align_sums(lambda: self._reducing, self.roster.note)
 
     def run(self, call: Callable[[], T]) -> T:
         self._root.open(COMPUTE_DTYPES.get(self.precision or ""))
