@@ -2,11 +2,13 @@
 
 import copy
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.utils import _to_kwargs
 
 import paceline
 from paceline import DDP, FSDP, Checkpoints, Engine
@@ -149,7 +151,10 @@ class Scaled(Tagger):
 @distributed(1, 2)
 def test_cpu_offload(world, tmp_path):
     subject = subject_of(Scaled, world, Offloaded(cpu_offload=True))
-    assert Run(subject).model.embed.weight.is_cpu
+    run = Run(subject)
+    assert run.model.embed.weight.is_cpu
+    with mock.patch("paceline.engine.optimizers.skips_on_device", return_value=True):
+        assert not run.engine._backend.can_skip_on_device  # Though the scalars are on the device.
     clipping(subject, tmp_path)
 
 
@@ -218,7 +223,40 @@ def test_a_unit_s_output_may_be_a_view_and_be_changed_in_place(world, tmp_path):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         uneven_data(subject, tmp_path)
-        Run(subject).model(batches_of(3)[0][0]).sum().backward()
+        Run(subject).model(batches_of(3)[0][0].to(world.device)).sum().backward()
+
+
+class Flattening(nn.GRU):
+    def flatten_parameters(self):
+        """Moves the weights to new memory, as cuDNN does."""
+        for weight in self._flat_weights:
+            if type(weight) is nn.Parameter:
+                weight.data = weight.data.clone()
+
+
+class Recurrent(Tagger):
+    def __init__(self):
+        super().__init__()
+        self.memory = Flattening(WIDTH, WIDTH, batch_first=True)
+
+    def forward(self, tokens):
+        return self.head(self.blocks[1](self.blocks[0](self.memory(self.embed(tokens))[0])))
+
+
+@distributed(2)
+def test_a_recurrent_layer_computes_with_the_updated_weights(world, tmp_path):
+    uneven_data(subject_of(Recurrent, world, FSDP()), tmp_path)
+
+
+@distributed(2)
+def test_the_root_has_an_input_for_torch_to_move_to_a_gpu(world):
+    run = Run(Subject(world, FSDP()))
+    state = run.engine._backend._root.internals._state
+    with mock.patch.object(state, "_root_pre_forward", wraps=state._root_pre_forward) as entered:
+        run.train([batches_of(3)])
+    _, args, kwargs = entered.call_args.args
+    moved, _ = _to_kwargs(args, kwargs, world.device, False)
+    assert len(moved) == 1, "torch 2.11 takes the first without looking"
 
 
 class Noisy(Block):
@@ -268,7 +306,8 @@ def test_a_recomputed_unit_sees_the_buffers_that_it_first_saw_and_can_be_copied(
     copied = copy.deepcopy(run.model)
     run.train([batches])
     run.assert_weights(reference(run.subject, [batches])[0].state_dict())
-    assert_same(copied(batches[0][0]), run.subject.model()(batches[0][0]))
+    tokens = batches[0][0]
+    assert_same(copied(tokens.to(world.device)), run.subject.model()(tokens))
     with pytest.raises(ValueError, match="repeats no block"):
         Engine(world, nn.Linear(2, 2), strategy=FSDP(activation_checkpointing=True))
 

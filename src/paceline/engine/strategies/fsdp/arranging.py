@@ -1,5 +1,6 @@
 """Sharding a model a unit at a time, so that no device ever holds the whole."""
 
+import warnings
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -56,6 +57,7 @@ def shard(
     offload = OffloadPolicy()
     if strategy.cpu_offload:
         offload = CPUOffloadPolicy(pin_memory=device.type != "cpu")
+    _leave_unflattened(root)
     kept: set[nn.Parameter] = set()
     for module in modules:
         if layers:
@@ -96,6 +98,17 @@ def _shard_one(
     # A plain sum: the step's weight divides it later.
     unit.set_gradient_divide_factor(1.0)
     unit.set_force_sum_reduction_for_comms(True)
+
+
+def _leave_unflattened(model: nn.Module) -> None:
+    """Flattening moves a recurrent layer's weights out of the memory that FSDP gathers into.
+
+    On a GPU the layer would do so in its first call, and compute with those weights for good.
+    """
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            vars(module)["flatten_parameters"] = lambda: None
+            warnings.filterwarnings("ignore", "RNN module weights are not part of single")
 
 
 def _is_sharded(tensor: Any) -> bool:

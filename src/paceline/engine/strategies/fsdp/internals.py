@@ -24,7 +24,8 @@ class Internals:
 
     def enter(self) -> None:
         """What calling the root would do before its `forward`."""
-        self._state._pre_forward(self._root, (), {})
+        # On a GPU, torch 2.11 fails on a root that is given no argument.
+        self._state._pre_forward(self._root, (None,), {})
 
     def leave(self, output: Any) -> Any:
         return self._state._post_forward(self._root, (), output)

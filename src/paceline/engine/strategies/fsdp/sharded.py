@@ -37,6 +37,7 @@ class FullySharded(Divided):
         if sparse_parameters(model):
             raise ValueError("FSDP cannot shard sparse gradients. Pass sparse=False, or use DDP.")
         self.sync_each_batch = strategy.sync_each_batch
+        self._offloads = strategy.cpu_offload
         axes = axes_for(setup, strategy.shard_over)
         accelerate(setup)
         start_from_main(self.everyone, model)
@@ -101,6 +102,11 @@ class FullySharded(Divided):
 
     def used(self) -> list[bool]:
         return [id(parameter) in self._reached for parameter in self.parameters]
+
+    @property
+    def can_skip_on_device(self) -> bool:
+        # torch would copy the flag to the offloaded shards' kernel without waiting for it.
+        return not self._offloads and super().can_skip_on_device
 
     def abandon(self) -> None:
         self._root.release()
