@@ -88,7 +88,7 @@ def test_every_elementwise_optimizer_matches_the_plain_loop(world):
         (Renamed, {}),
     ]
     for build, options in cases:
-        plain, plain_optimizer = start(build, **options)
+        plain, plain_optimizer = start(build, world.device, **options)
         train_plainly(plain, plain_optimizer, images(9))
         model, optimizer = start(build, **options)
         train(world, paceline.Engine(world, model, optimizer, strategy=SHARDED), model, images(9))
@@ -299,7 +299,7 @@ def test_a_gradient_too_large_for_fp16_skips_the_update(world):
     training = Run(subject)
     with pytest.warns(RuntimeWarning, match="skipped"):
         training.train(training.steps(batches, 2))
-    training.assert_weights(reference(subject, [])[0].state_dict(), limit=0)
+        training.assert_weights(reference(subject, [])[0].state_dict(), limit=0)
 
 
 @distributed(2)

@@ -55,6 +55,7 @@ def test_processes_that_run_different_sharded_units():
         model = seeded(lambda: nn.ModuleList([Block(), Block()]))
         engine = Engine(world, model, strategy=FSDP())
         engine.backward(lambda batch: energy(model[world.rank], batch), features(2))
+        engine.weights()  # On a GPU, the fault shows only in the next call.
 
     assert "sharded unit" in errors_of(train)
 
@@ -70,5 +71,6 @@ def test_sharded_branches_that_end_in_another_order_on_one_process():
             return first + energy(model[1], batch * model.scale if world.is_main else batch)
 
         engine.backward(loss, features(2))
+        engine.weights()
 
     assert "sharded unit" in errors_of(train)

@@ -46,7 +46,7 @@ class Accumulation:
         self._draws = draws
         self._loss_scale = loss_scale
         self._generators = Generators(backend.device)
-        self._tally = Tally(link)
+        self.tally = Tally(link)
         parameters = [*backend.parameters, *backend.model.parameters()]  # They differ under ZeRO.
         self._known = KnownParameters(parameters, backend.optimizers)
         self._buffers = Buffers(link, backend.model) if link.size > 1 else None
@@ -76,10 +76,12 @@ class Accumulation:
                 backend.wait()
                 call = f"{what} (the engine's call {self._draws.backward_calls})"
                 call += f" through the sharded units {roster.trace:x}" * bool(roster.trace)
-                call += self._buffers.changes() if self._buffers is not None else ""
-                loss, weight, used = self._tally.add_up(
-                    call, sums.loss, sums.weight, backend.used()
+                changes = self._buffers.changes() if self._buffers is not None else ""
+                loss, weight, used = self.tally.add_up(
+                    call + changes, sums.loss, sums.weight, backend.used()
                 )
+                if changes:  # NCCL does not notice messages of different sizes.
+                    self.tally.catch_up()
                 divisor = _nonzero(weight)
                 backend.finish((self.unit or 1.0) / (divisor * self._scale()), used)
                 if self._buffers is not None:

@@ -126,14 +126,14 @@ class Engine:
         Processes get different numbers of them, so gather once, after the loop.
         """
         backend = self._backend
-        backend.unfilled.check()
+        self._check_readable()
         dealer = Dealer("predict", backend.group, loader, reading)
         seed, loop = self._draws.next_predict(), backend.link.begin_loop()
         return predictions(backend, fn, dealer, seed, loop)
 
     def weights(self) -> dict[str, Any]:
         """A CPU copy of the whole state dict on the main process, and `{}` on the others."""
-        self._backend.unfilled.check()
+        self._check_readable()
         return self._backend.weights()
 
     def load_weights(self, path: str | os.PathLike[str], *, strict: bool = True) -> Unmatched:
@@ -148,7 +148,7 @@ class Engine:
 
     def state_dict(self) -> dict[str, Any]:
         """For `Checkpoints`: the live tensors, not copies. It does not communicate."""
-        self._backend.unfilled.check()
+        self._check_readable()
         return self._state.get()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -157,6 +157,13 @@ class Engine:
 
     def _plan_load(self, saved: dict[str, Any]) -> dict[str, Any]:
         return self._state.plan(saved)
+
+    def _check_readable(self) -> None:
+        """On a GPU each step is checked during the next, and there may be no next."""
+        self._backend.unfilled.check()
+        with self._backend.link.guard.reopened():
+            self._accumulation.tally.catch_up()
+            self._updating.catch_up()
 
 
 def _as_list(given: Any) -> list[Any]:

@@ -1,6 +1,5 @@
 """The few numbers that are summed beside a step's gradients."""
 
-from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -25,7 +24,8 @@ class Tally:
 
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._unchecked: deque[tuple[str, Later]] = deque()
+        self._reads_late = link.connection.device.type != "cpu"
+        self._unchecked: tuple[str, Later] | None = None
 
     def add_up(self, what: str, loss: Number, weight: float, used: list[bool]) -> Totals:
         """Every member calls it, inside a guarded span, with the same `what`."""
@@ -36,7 +36,7 @@ class Tally:
         numbers = [signature, signature**2, weight, loss if isinstance(loss, float) else 0.0, *used]
         pinned = device.type == "cuda"
         tally = torch.tensor(numbers, dtype=torch.float64, device="cpu", pin_memory=pinned)
-        if device.type == "cpu":
+        if not self._reads_late:
             link.tensors.all_reduce(tally)
             total, squares, weight, loss, *users = tally.tolist()
             self._check(what, total, squares)
@@ -45,12 +45,16 @@ class Tally:
         if not isinstance(loss, float):
             tally[3] = loss
         link.tensors.all_reduce(tally)
-        # Check the step before: it has long been computed, so the host waits for nothing.
-        if self._unchecked:
-            earlier, sums = self._unchecked.popleft()
-            self._check(earlier, *sums.read())
-        self._unchecked.append((what, Later.of(tally[:2])))
+        self.catch_up()  # The step before has long been computed, so the host waits for nothing.
+        self._unchecked = what, Later.of(tally[:2])
         return Totals(tally[3], tally[2], lambda: (tally[4:] > 0).tolist())
+
+    def catch_up(self) -> None:
+        """Make the check that the last `add_up` put off, which waits for the device."""
+        unchecked, self._unchecked = self._unchecked, None
+        if unchecked is not None:
+            what, sums = unchecked
+            self._check(what, *sums.read())
 
     def _check(self, what: str, total: float, squares: float) -> None:
         """Numbers are all equal exactly when the mean of their squares is their mean's square."""

@@ -68,7 +68,7 @@ class Updating:
                 backend.update(factor, overflowed)
                 # Reading this one would make the host wait, so each is reported a step late.
                 earlier, self._unread = self._unread, Later.of(overflowed)
-                skipped = earlier is not None and bool(earlier.read())
+                skipped = None if earlier is None else bool(earlier.read())
             else:
                 size = float(norm)
                 skipped = overflowed = not math.isfinite(size)
@@ -83,10 +83,17 @@ class Updating:
             vars(optimizer)["_opt_called"] = True
         for scheduler in self._schedulers:
             scheduler.step()
-        self._report(skipped)
+        if skipped is not None:
+            self._report(skipped, stacklevel=4)
         return Update(norm)
 
-    def _report(self, skipped: bool) -> None:
+    def catch_up(self) -> None:
+        """Report on the last update, where `run` put that off. It waits for the device."""
+        unread, self._unread = self._unread, None
+        if unread is not None:
+            self._report(bool(unread.read()), stacklevel=5)
+
+    def _report(self, skipped: bool, stacklevel: int) -> None:
         self._skips = self._skips + 1 if skipped else 0
         if self._skips >= MOST_SKIPS:
             raise FloatingPointError(
@@ -98,5 +105,5 @@ class Updating:
             warnings.warn(
                 f"An update was skipped, since its gradient was not finite.{cause}",
                 RuntimeWarning,
-                stacklevel=4,
+                stacklevel=stacklevel,
             )

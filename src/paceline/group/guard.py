@@ -1,12 +1,13 @@
 """A process's own record of the calls that it makes with others. Keeping it sends nothing."""
 
+import contextlib
 import os
 import sys
 import sysconfig
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FrameType, TracebackType
 from typing import NamedTuple
@@ -67,6 +68,17 @@ class Guard:
         call = self.record(group, what, where)
         if self.open_calls:
             self.open_calls[-1] = call
+
+    @contextlib.contextmanager
+    def reopened(self) -> Iterator[None]:
+        """Put around a wait for a GPU, which may still be in the last call. It records none."""
+        depth = len(self.open_calls)
+        if self.history:
+            self.open_calls.append(self.history[-1])
+        try:
+            yield
+        finally:
+            del self.open_calls[depth:]
 
 
 class Guarded:
