@@ -1,6 +1,7 @@
 """Mixed precision: the autocast for each setting, and fp16's loss scale."""
 
 import contextlib
+import warnings
 from contextlib import AbstractContextManager
 from typing import Any, Literal
 
@@ -26,12 +27,22 @@ def check_precision(precision: Any, device: torch.device) -> None:
         )
     if precision != "fp16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
         raise ValueError(f"precision={precision!r}, but this GPU has no bfloat16. Use 'fp16'.")
+    if precision == "bf16" and _emulates_bfloat16(device):
+        warnings.warn(
+            "precision='bf16', but this GPU only emulates bfloat16, which gains no speed. "
+            "Use 'fp16'.",
+            stacklevel=4,
+        )
     if precision == "fp8" and not _multiplies_float8(device):
         raise ValueError(
             f"precision='fp8', but {device} cannot multiply in float8. That takes an NVIDIA GPU of "
             "compute capability 8.9 or more, or AMD's MI300 or later. Use 'bf16', or "
             "'fp8-emulated' to try fp8's rounding without its speed."
         )
+
+
+def _emulates_bfloat16(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def _multiplies_float8(device: torch.device) -> bool:
