@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import socket
 import time
+from unittest import mock
 
 import cloudpickle
 import pytest
@@ -13,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 import paceline
+from paceline.group import devices
 from paceline.group.cluster import interface_variables
 from paceline.group.network import interface_towards, serve_store
 
@@ -110,6 +112,22 @@ def test_a_process_group_that_someone_else_started_is_adopted_and_left_running()
     with launchers_store() as launcher:
         environments = ranks(0, 1, **launcher, **interface_variables(LOOPBACK, one_machine=True))
         assert start(adopt, *environments) == [(True, True, [0, 1], 2)] * 2
+
+
+@pytest.mark.parametrize(("in_use", "claimed"), [((0, 0), [0, 1]), ((3, 0), [3, 0])])
+def test_an_adopted_group_keeps_the_devices_that_the_script_chose(in_use, claimed):
+    def adopt():
+        dist.init_process_group("gloo")
+        with (
+            mock.patch.object(devices, "index_in_use", return_value=in_use[dist.get_rank()]),
+            mock.patch.object(devices, "claim_device", wraps=devices.claim_device) as claim,
+        ):
+            paceline.init().barrier()
+        return claim.call_args.args[1]
+
+    with launchers_store() as launcher:
+        environments = ranks(0, 1, **launcher, **interface_variables(LOOPBACK, one_machine=True))
+        assert start(adopt, *environments) == claimed
 
 
 def test_bad_arguments_leave_init_usable():

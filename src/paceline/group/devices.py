@@ -47,6 +47,14 @@ def claim_device(kind: torch.device, local_rank: int) -> torch.device:
     return torch.device(kind.type, index)
 
 
+def index_in_use(kind: torch.device) -> int:
+    """That of a script which has started its own process group; 0 where it has chosen none."""
+    if kind.type in ("cpu", "mps"):
+        return 0
+    bound = dist.distributed_c10d._get_default_group().bound_device_id
+    return torch.accelerator.current_device_index() if bound is None else bound.index
+
+
 def hardware_id(device: torch.device) -> str | None:
     """What identifies a GPU, whichever number a process sees it under."""
     return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None

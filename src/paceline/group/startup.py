@@ -78,7 +78,11 @@ def _start(device: str | torch.device | None, backend: str | None, timeout: floa
     machines: dict[str, list[int]] = {}
     for member, name in enumerate(names):
         machines.setdefault(name, []).append(member)
-    chosen = devices.claim_device(kind, machines[names[rank]].index(rank))
+    index = machines[names[rank]].index(rank)
+    if adopted:  # The script may have chosen its devices, and NCCL have started on them.
+        in_use = _exchange(own_store, "device", str(devices.index_in_use(kind)), rank, size)
+        index = index if set(in_use) == {"0"} else int(in_use[rank])
+    chosen = devices.claim_device(kind, index)
     connection = Connection(chosen, backend, timeout, own_store, rank, size)
     if "nccl" in connection.backend and (identity := devices.hardware_id(chosen)):
         _refuse_shared_gpus(_exchange(own_store, "gpu", identity, rank, size))
