@@ -55,14 +55,17 @@ def _reduce_tensor(link: Link, value: Tensor, name: str, op: Op) -> Tensor:
     if value.layout is not torch.strided:
         raise TypeError(f"reduce takes a dense tensor, not a {value.layout}. Pass its to_dense().")
     sent = torch.int64 if value.dtype in _UNSENDABLE else value.dtype
-    total = value.to(sent, memory_format=torch.contiguous_format, copy=True)
+    # The channels carry tensors on the CPU and on this process's own device, and no others.
+    own = link.connection.device
+    device = own if value.device.type == own.type else torch.device("cpu")
+    total = value.to(device, sent, memory_format=torch.contiguous_format, copy=True)
     if link.size > 1:
         what = f"reduce({name!r}) of shape {tuple(value.shape)}, {value.dtype}, {value.device.type}"
         channel = link.host if total.is_cpu else link.tensors
         with link.agreed(what):
             channel.all_reduce(total, op)
             if op != "sum" and value.is_floating_point():  # gloo keeps or drops a NaN by its rank.
-                nans = value.isnan().to(torch.uint8).contiguous()
+                nans = value.isnan().to(device, torch.uint8).contiguous()
                 channel.all_reduce(nans, "max")
                 total.masked_fill_(nans.bool(), torch.nan)
-    return total.to(value.dtype)
+    return total.to(value.device, value.dtype)
