@@ -3,6 +3,7 @@
 import math
 import random
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from torch import nn
 import paceline
 from paceline import DDP, FSDP, Engine, Loss
 from paceline.engine.loss import count_samples
+from paceline.engine.precision import check_precision
 from paceline.engine.updating import MOST_SKIPS
 from tests.engine.test_exactness import both, energy, features, generator, steps_of
 from tests.harness import distributed
@@ -62,6 +64,16 @@ def test_bf16_keeps_float32_master_weights(world, strategy):
     assert result.outputs[0] == torch.bfloat16
     if weights := engine.weights():
         assert_same(weights["weight"], torch.full((2, 1), 0.99), 1e-5)
+
+
+def test_a_gpu_that_only_emulates_bf16_is_warned_of():
+    emulates = mock.patch(
+        "torch.cuda.is_bf16_supported", lambda including_emulation=True: including_emulation
+    )
+    with emulates, pytest.warns(UserWarning, match="only emulates bfloat16") as caught:
+        for precision in ("bf16", "fp16", "fp8-emulated"):
+            check_precision(precision, torch.device("cuda"))
+    assert len(caught) == 1
 
 
 @distributed(2)
