@@ -47,7 +47,7 @@ def write_weights(
     for key, tensor in weights.items():
         if tensor.dtype not in DTYPE_CODES:
             raise ValueError(f"{key} is {tensor.dtype}, which a safetensors file cannot hold.")
-    shards = _divide(weights, max_bytes)
+    shards = into_shards(weights, max_bytes)
     stem, count = name.removesuffix(".safetensors"), len(shards)
     names = [f"{stem}-{number + 1:05}-of-{count:05}.safetensors" for number in range(count)]
     files = dict(zip([name] if count == 1 else names, shards, strict=True))
@@ -62,7 +62,7 @@ def write_weights(
         written = list(files)
         if count > 1:
             written.append(f"{name}.index.json")
-            write_file(staging / written[-1], [_index(files)])
+            write_file(staging / written[-1], [shard_index(files)])
         for earlier in weight_files(folder, name):
             if [earlier.name] != written:
                 earlier.unlink()
@@ -74,7 +74,8 @@ def write_weights(
     return [folder / file for file in written]
 
 
-def _divide(weights: Weights, max_bytes: int | None) -> list[dict[str, Tensor | Streamed]]:
+def into_shards(weights: Weights, max_bytes: int | None) -> list[dict[str, Tensor | Streamed]]:
+    """The weights in order, divided into what each file holds."""
     shards: list[dict[str, Tensor | Streamed]] = [{}]
     size = 0
     for key, tensor in weights.items():
@@ -86,7 +87,8 @@ def _divide(weights: Weights, max_bytes: int | None) -> list[dict[str, Tensor | 
     return shards
 
 
-def _index(files: Mapping[str, Weights]) -> bytes:
+def shard_index(files: Mapping[str, Weights]) -> bytes:
+    """The contents of the file that says which of these holds each tensor."""
     size = sum(tensor.nbytes for shard in files.values() for tensor in shard.values())
     places = {key: file for file, shard in files.items() for key in shard}
     return json.dumps({"metadata": {"total_size": size}, "weight_map": places}, indent=2).encode()
