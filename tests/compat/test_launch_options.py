@@ -109,6 +109,18 @@ def test_a_basic_file_is_written_once():
     assert plan().variables["ACCELERATE_MIXED_PRECISION"] == "bf16"
 
 
+@pytest.mark.parametrize(
+    ("flags", "rank"),
+    [("", 2), ("--machine_rank 0 --rdzv_backend c10d", 2), ("--machine_rank 0", 0)],
+)
+def test_srun_numbers_machines_that_all_get_one_command(monkeypatch, flags, rank):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "3")
+    monkeypatch.setenv("SLURM_PROCID", "2")
+    assert plan(f"--num_machines 3 --main_process_ip 127.0.0.1 {flags}").job.machine_rank == rank
+    with pytest.raises(ValueError, match="needs its own machine rank"):
+        plan("--num_machines 4 --main_process_ip 127.0.0.1")
+
+
 def test_cpu_processes_are_all_started():
     assert plan("--cpu --num_processes 2").job.processes == 2
 

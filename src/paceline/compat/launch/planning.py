@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from paceline.compat import environment
 from paceline.compat.launch.options import OPTIONS
 from paceline.compat.serving import install
 from paceline.launching.job import Job
@@ -55,7 +56,7 @@ def plan(
     several: dict[str, Any] = {}
     if machines > 1:
         several["machines"] = machines
-        several["machine_rank"] = chosen.get("machine_rank")
+        several["machine_rank"] = _machine_rank(chosen, machines)
         several["address"] = chosen.get("main_process_ip")
     job = Job(
         script=None if is_module else command[0],
@@ -68,6 +69,15 @@ def plan(
         **several,
     )
     return Plan(job, variables, notices)
+
+
+def _machine_rank(chosen: dict[str, Any], machines: int) -> int | None:
+    """With c10d, torchrun numbers the machines itself, so SLURM scripts give all one command."""
+    rank: int | None = chosen.get("machine_rank")
+    is_open = rank is None or (rank == 0 and chosen.get("rdzv_backend") == "c10d")
+    if is_open and environment.whole_number("SLURM_STEP_NUM_TASKS") == machines:
+        return environment.whole_number("SLURM_PROCID")
+    return rank
 
 
 def _merge(from_file: dict[str, Any], flags: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
