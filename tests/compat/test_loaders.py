@@ -141,6 +141,7 @@ def test_gathering_any_structure(world, ragged):
             "scores": Scores(batch, names),
             "tokens": batch.repeat_interleave(3),
             "repeated": batch[0].repeat(2),
+            "losses": (batch[0].repeat(2),),
             "large": batch[:, None].expand(-1, 9000).bfloat16(),
         }
 
@@ -153,6 +154,7 @@ def test_gathering_any_structure(world, ragged):
     assert flat(part["scores"].names for part in parts) == names
     assert flat(part["tokens"] for part in parts) == sorted(ids * 3)
     assert flat(part["repeated"] for part in parts) == [0, 0, 2, 2, 4, 4, 6]
+    assert flat(part["losses"][0] for part in parts) == [0, 0, 2, 2, 4, 4, 6]
     assert parts[0]["mixed"]["none"] is None
     assert isinstance(parts[0]["array"], np.ndarray)
     for pick in (
@@ -163,6 +165,12 @@ def test_gathering_any_structure(world, ragged):
         lambda part: part["large"][:, -1],
     ):
         assert flat(map(pick, parts)) == ids
+
+
+@distributed(2)
+def test_a_loader_tells_how_much_of_a_round_is_real(world):
+    batches = Accelerator().prepare(DataLoader(range(7), 2))
+    assert [batches.remainder for _ in batches] == [-1, 3]
 
 
 @distributed(2)

@@ -187,7 +187,7 @@ def test_hooks_take_over_a_model(world, tmp_path):
         torch.save(weights.pop(), os.path.join(folder, f"own-{world.rank}.pt"))
 
     def load(models, folder):
-        models.pop().module.load_state_dict(torch.load(f"{folder}/own-{world.rank}.pt"))
+        models.pop().load_state_dict(torch.load(f"{folder}/own-{world.rank}.pt"))
 
     accelerator.register_save_state_pre_hook(save)
     accelerator.register_load_state_pre_hook(load)

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from paceline import compat
-from paceline.compat import names, unsupported
+from paceline.compat import names, serving, unsupported
 
 
 def python(code, tmp_path):
@@ -24,6 +24,7 @@ if __name__ == "__main__":
     paceline.compat.install()
 import accelerate.utils.constants
 from accelerate.hooks import AlignDevicesHook
+from accelerate.commands.config.default import write_basic_config
 from accelerate.utils import DistributedType
 
 def report():
@@ -50,6 +51,13 @@ def test_it_refuses_once_it_is_too_late(tmp_path, package):
     (tmp_path / f"{package}.py").touch()
     done = python(f"import {package}, paceline.compat; paceline.compat.install()", tmp_path)
     assert f"came after `import {package}`, which is too late" in done.stderr
+
+
+def test_a_function_keeps_its_name_beside_the_module_that_has_it_too():
+    utils = serving._Served("accelerate.utils")
+    assert serving._Finder().find_spec("accelerate.utils.tqdm")
+    utils.tqdm = serving._Served("accelerate.utils.tqdm")  # As importing it does.
+    assert utils.tqdm is compat.tqdm
 
 
 def test_every_supported_name_is_there():

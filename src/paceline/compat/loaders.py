@@ -68,6 +68,13 @@ class DataLoaderShard(DataLoader[Any]):
         loop = rounds.current_loop()
         return loop is not None and loop.loader is self and loop.is_last
 
+    @property
+    def remainder(self) -> int:
+        """How many samples of the present round are no padding; -1 if it has none."""
+        loop = rounds.current_loop()
+        keep = loop.round.keep if loop is not None and loop.loader is self else None
+        return -1 if keep is None else keep
+
     def set_epoch(self, epoch: int) -> None:
         self._order.set_epoch(epoch)
 

@@ -26,7 +26,7 @@ def gather_for_metrics(value: Any, as_objects: bool) -> Any:
     full = loop.loader.total_batch_size if loop and loop.is_last else None
     joiner = _Joiner(sizes, found.keep, full and full // rounds.world().size * len(shares))
     if not is_launched:
-        return joiner.trim(value) if isinstance(value, Tensor) and value.ndim else value
+        return joiner.alone(value)
     if as_objects and not isinstance(shares[0], Mapping):
         return joiner.samples(shares)
     return joiner.join(shares)
@@ -46,6 +46,16 @@ class _Joiner:
             return rows
         per_sample, rest = divmod(len(rows), dealt)  # Several, for flattened tokens.
         return rows[: self.keep * (1 if rest else per_sample)]
+
+    def alone(self, value: Any) -> Any:
+        """Without other processes, only a tensor that fills a whole batch can be too long."""
+        if isinstance(value, Tensor):
+            return self.trim(value) if value.ndim else value
+        if isinstance(value, Mapping):
+            return refill(value, {key: self.alone(item) for key, item in value.items()})
+        if isinstance(value, list | tuple) and not self._holds_samples([value]):
+            return honor_type(value, map(self.alone, value))
+        return value
 
     def join(self, shares: list[Any]) -> Any:
         first = shares[0]

@@ -15,7 +15,8 @@ from paceline.compat import environment, rounds
 from paceline.compat.constants import DDPCommunicationHookType
 from paceline.compat.inspection import extract_model_from_parallel
 from paceline.compat.optimizers import AcceleratedOptimizer
-from paceline.compat.reduction import Reduction, Replicas, Replicated, Shards
+from paceline.compat.reduction import Reduction, Replicas, Shards
+from paceline.compat.replicated import Replicated
 from paceline.compat.settings import (
     AutocastKwargs,
     DistributedDataParallelKwargs,
@@ -93,6 +94,7 @@ def replicate(
 ) -> nn.Module:
     reduction = Replicas(start(ddp_strategy(handler), model, precision), on_forward)
     reduction.broadcasts_buffers = handler.broadcast_buffers
+    reduction.lends_buckets = handler.gradient_as_bucket_view
     return Replicated(model, reduction)
 
 

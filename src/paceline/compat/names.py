@@ -67,7 +67,9 @@ _BY_HOME = {
         GradScalerKwargs GradientAccumulationPlugin InitProcessGroupKwargs KwargsHandler
         ParallelismConfig ProfileKwargs ProjectConfiguration TorchDynamoPlugin
     """,
-    "state": "AcceleratorState GradientState PartialState get_active_deepspeed_plugin",
+    "state": """
+        AcceleratorState GradientState PartialState get_active_deepspeed_plugin is_initialized
+    """,
     "structures": """
         concatenate convert_to_fp32 find_batch_size find_device honor_type is_namedtuple
         is_torch_tensor listify recursively_apply send_to_device slice_tensors

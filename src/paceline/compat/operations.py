@@ -126,24 +126,29 @@ def broadcast_object_list(object_list: list[Any], from_process: int = 0) -> list
 
 
 def reduce(tensor: Any, reduction: str = "mean", scale: float = 1.0) -> Any:
-    """Each tensor combined over the processes, in a copy."""
+    """Each tensor combined over the processes, in a copy.
+
+    As in Accelerate, "none" sums too, and `scale` is for TPUs alone.
+    """
     if reduction not in ("sum", "mean", "max", "none"):
         raise ValueError(f"reduction={reduction!r}: use 'sum', 'mean', 'max' or 'none'.")
     link, world = rounds.together(), rounds.world()
     idle = rounds.idle_ranks()
 
     def combine(value: Tensor) -> Tensor:
-        if link.size == 1 or reduction == "none":
-            total = value.clone()
-        elif idle:
+        result = value.clone()  # A loss stays attached to this process's graph.
+        if link.size == 1:
+            return result
+        if idle:
             shares = torch.stack(collect(f"reduce({reduction!r})", value.detach()))
             total = shares.amax(0) if reduction == "max" else shares.sum(0)
         else:
             op: Any = "max" if reduction == "max" else "sum"
             total = world.reduce(value.reshape(-1), op).view(value.shape)
-        if reduction == "mean" and link.size > 1:
-            total = total / (link.size - len(idle))
-        return total if scale == 1.0 else total * scale
+        if reduction == "mean" and not (value.is_floating_point() or value.is_complex()):
+            return total / (link.size - len(idle))
+        result.detach().copy_(total)
+        return result / (link.size - len(idle)) if reduction == "mean" else result
 
     return recursively_apply(combine, tensor, error_on_other_type=True)
 

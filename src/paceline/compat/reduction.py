@@ -74,12 +74,18 @@ class Reduction(ABC):
         if self._is_driven:
             return None
         if self._bare_pass is None:
+            if not self._takes_part():
+                return None
             rounds.together()
             self._bare_pass = contextlib.ExitStack()
             self._bare_pass.enter_context(self._reducing(True))
             torch.autograd.Variable._execution_engine.queue_callback(self._end_bare_pass)
         is_idle = self.backend.link.rank in rounds.idle_ranks()
         return torch.zeros_like(gradient) if is_idle and gradient is not None else None
+
+    def _takes_part(self) -> bool:
+        """In the pass that autograd is running through the model."""
+        return True
 
     def _end_bare_pass(self) -> None:
         stack, self._bare_pass = self._bare_pass, None
@@ -106,7 +112,15 @@ class Replicas(Reduction):
     """Without a sync, gradients just add up in `.grad`. A sync averages whatever is there."""
 
     broadcasts_buffers = True
+    lends_buckets = False  # Whether `.grad` may stay in a bucket, which the next pass writes over.
     _has_unsynced = False
+    _owed: frozenset[Tensor] = frozenset()  # Those that have trained since the last sync.
+
+    def _takes_part(self) -> bool:
+        """Not while it is frozen, nor in `autograd.grad`, which one process may call alone."""
+        if torch.autograd._is_checkpoint_valid():
+            return self.trains
+        return any(map(_will_get_gradient, self.backend.trainable()))
 
     @contextlib.contextmanager
     def _reducing(self, is_only_model: bool) -> Iterator[None]:
@@ -116,6 +130,7 @@ class Replicas(Reduction):
             return
         # Which of several models the pass reaches is known only afterwards.
         before = None if is_only_model else self._marks()
+        self._owed |= frozenset(self.backend.trainable())
         yield
         self._has_unsynced |= before is None or before != self._marks()
         if self.syncs:
@@ -124,6 +139,7 @@ class Replicas(Reduction):
             if anywhere:
                 with self._averaging():
                     pass
+            self._owed = frozenset()
 
     def _marks(self) -> list[tuple[int, int] | None]:
         found = (parameter.grad for parameter in self.backend.parameters)
@@ -133,18 +149,28 @@ class Replicas(Reduction):
     def _averaging(self) -> Iterator[None]:
         backend = self.backend
         # `begin` would set these aside as summed already, and they may be this process's own.
-        held = [(p, p.grad) for p in backend.parameters if p.grad is not None]
-        for parameter, _ in held:
+        held: dict[Tensor, Tensor] = {p: p.grad for p in backend.parameters if p.grad is not None}
+        for parameter in held:
             parameter.grad = None
-        backend.begin()
-        for parameter, gradient in held:
-            parameter.grad = gradient
-        with backend.link.guarded("the gradient reduction in backward"), backend.reducing(True):
-            yield
-        had = {id(parameter) for parameter, _ in held}
-        pairs = zip(backend.used(), backend.parameters, strict=True)
-        self._finish(1 / backend.link.size, [used or id(p) in had for used, p in pairs])
-        self._has_unsynced = False
+        frozen_since = [p for p in self._owed if not p.requires_grad]
+        with _thawed(frozen_since):
+            backend.begin()
+            summed = backend.trainable()
+        for parameter in summed:
+            parameter.grad = held.get(parameter)
+        try:
+            with backend.link.guarded("the gradient reduction in backward"), backend.reducing(True):
+                yield
+            pairs = zip(backend.used(), backend.parameters, strict=True)
+            used = [reached or parameter in held for reached, parameter in pairs]
+            with _thawed(frozen_since):
+                self._finish(1 / backend.link.size if self.lends_buckets else 1, used)
+            if not self.lends_buckets:
+                _copy_out(summed, 1 / backend.link.size, held)
+        finally:
+            for parameter in held.keys() - summed:  # Frozen, with an average from before.
+                parameter.grad = held[parameter]
+        self._has_unsynced, self._owed = False, frozenset()
         if self.broadcasts_buffers and (buffers := [b for _, b in saved_buffers(backend.model)]):
             with backend.link.guarded("the sending of the main process's buffers"):
                 follow_main(backend.link, buffers)
@@ -177,6 +203,36 @@ class Shards(Reduction):
             self._finish(1 / count, backend.used())
 
 
+def _will_get_gradient(parameter: Tensor) -> bool:
+    node = torch.autograd.graph.get_gradient_edge(parameter).node
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:  # `autograd.grad` returns this one's gradient instead.
+        return False
+
+
+@contextlib.contextmanager
+def _thawed(parameters: list[Tensor]) -> Iterator[None]:
+    for parameter in parameters:
+        parameter.requires_grad_(True)
+    try:
+        yield
+    finally:
+        for parameter in parameters:
+            parameter.requires_grad_(False)
+
+
+@torch.no_grad()
+def _copy_out(parameters: list[Tensor], factor: float, held: dict[Tensor, Tensor]) -> None:
+    """Give each sum, scaled, memory of its own: scripts keep gradients past `zero_grad`."""
+    found = {p: p.grad for p in parameters if p.grad is not None}
+    scaled = torch._foreach_mul(list(found.values()), factor) if found else ()
+    for parameter, mean in zip(found, scaled, strict=True):
+        earlier = held.get(parameter)
+        is_reusable = earlier is not None and not (earlier.is_sparse or mean.is_sparse)
+        parameter.grad = held[parameter].copy_(mean) if is_reusable else mean
+
+
 def _computed_tensors(value: Any) -> list[Tensor]:
     found = []
     for leaf in leaves(value):
@@ -199,46 +255,6 @@ def _eagerly(action: Callable[[], object]) -> Callable[..., None]:
 def fetch_idle_before(module: nn.Module) -> None:
     """Calling a sharded module needs every process."""
     module.register_forward_pre_hook(_eagerly(rounds.together), prepend=True)
-
-
-class Replicated(nn.parallel.DistributedDataParallel):
-    """What `prepare` returns under DDP: `module` is the model, as scripts expect.
-
-    It is a DistributedDataParallel to `isinstance` alone; none of that class's machinery starts.
-    """
-
-    def __init__(self, module: nn.Module, reduction: Replicas) -> None:
-        nn.Module.__init__(self)
-        self.module = module
-        self.training = module.training
-        vars(self)[ATTRIBUTE] = reduction
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        output = self.module(*args, **kwargs)
-        if (reduction := vars(self).get(ATTRIBUTE)) is not None:
-            reduction.watch(output)
-        return output
-
-    def no_sync(self) -> Any:
-        return vars(self)[ATTRIBUTE].syncing(False)
-
-    def train(self, mode: bool = True) -> Any:
-        return nn.Module.train(self, mode)
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if name.startswith("_") or name == "module":
-                raise
-        return getattr(self.module, name)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy, such as an EMA, takes no part in training."""
-        return {name: value for name, value in vars(self).items() if name != ATTRIBUTE}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        nn.Module.__setstate__(self, state)
 
 
 def reduction_of(model: Any) -> Reduction | None:

@@ -17,12 +17,14 @@ from paceline.compat import names
 VERSION = "1.16.0"
 
 _SUBMODULES = """
-    accelerator big_modeling checkpointing commands commands.config commands.launch data_loader
-    hooks inference launchers local_sgd logging memory_utils optimizer parallelism_config scheduler
-    state tracking utils utils.ao utils.bnb utils.constants utils.dataclasses utils.deepspeed
-    utils.environment utils.fsdp_utils utils.imports utils.launch utils.megatron_lm utils.memory
-    utils.modeling utils.offload utils.operations utils.other utils.random utils.torch_xla
-    utils.transformer_engine utils.versions
+    accelerator big_modeling checkpointing commands commands.accelerate_cli commands.config
+    commands.config.config_args commands.config.default commands.env commands.estimate
+    commands.launch commands.merge commands.utils data_loader hooks inference launchers local_sgd
+    logging memory_utils optimizer parallelism_config scheduler state tracking utils utils.ao
+    utils.bnb utils.constants utils.dataclasses utils.deepspeed utils.environment utils.fsdp_utils
+    utils.imports utils.launch utils.megatron_lm utils.memory utils.modeling utils.offload
+    utils.operations utils.other utils.random utils.torch_xla utils.tqdm utils.transformer_engine
+    utils.versions
 """
 _MODULES = {"accelerate", *(f"accelerate.{name}" for name in _SUBMODULES.split())}
 
@@ -92,7 +94,7 @@ class _Finder(metadata.DistributionFinder):
 
 class _Served(ModuleType):
     def __getattr__(self, name: str) -> Any:
-        if f"{self.__name__}.{name}" in _MODULES:
+        if f"{self.__name__}.{name}" in _MODULES and name not in names.HOMES:
             return importlib.import_module(f"{self.__name__}.{name}")
         if name == "__all__":
             return sorted(names.HOMES)
@@ -100,6 +102,11 @@ class _Served(ModuleType):
         if name in _PICKLED_AS:
             found.__module__ = _PICKLED_AS[name]
         return found
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # `utils.tqdm` stays the function once the module of that name is imported.
+        if not (isinstance(value, _Served) and name in names.HOMES):
+            super().__setattr__(name, value)
 
 
 class _Distribution(metadata.Distribution):

@@ -215,6 +215,11 @@ class AcceleratorState(PartialState):
         return f"{super().__repr__()}\nMixed precision type: {self.mixed_precision}\n"
 
 
+def is_initialized() -> bool:
+    """Whether there is an `Accelerator` for `AcceleratorState()` to show."""
+    return bool(AcceleratorState._shared_state)
+
+
 def get_active_deepspeed_plugin(state: AcceleratorState) -> DeepSpeedPlugin:
     if state.deepspeed_plugin is None:
         raise ValueError("DeepSpeed is not in use. Pass a deepspeed_plugin to the Accelerator.")

@@ -176,6 +176,24 @@ class MLflowTracker(_SinkTracker):
         notes = {"mlflow.note.content": description} if description else {}
         super().__init__(tracking.MLflow(experiment_name, name=run_name, tags=(tags or {}) | notes))
 
+    def start(self) -> None:
+        super().start()
+        if self._is_open:
+            import mlflow
+
+            # So that the script's own `mlflow.log_…` calls go to this run, not to a new one.
+            if mlflow.active_run() is None:
+                mlflow.set_experiment(experiment_id=self.tracker.info.experiment_id)
+                mlflow.start_run(self._sink.run_id)
+
+    def finish(self) -> None:
+        if self._is_open:
+            import mlflow
+
+            if (active := mlflow.active_run()) and active.info.run_id == self._sink.run_id:
+                mlflow.end_run()
+        super().finish()
+
     @property
     def tracker(self) -> Any:
         return self._sink.client.get_run(self._sink.run_id)

@@ -1,11 +1,25 @@
 """What has no counterpart that Accelerate can run on a CPU."""
 
 import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from paceline.compat import names, unsupported
 from tests.integration.compat.launching import differences, on_paceline, start
+
+TWO_MACHINES = """
+import torch
+from accelerate import Accelerator
+
+accelerator = Accelerator()
+rank = accelerator.process_index
+model, loader = accelerator.prepare(torch.nn.Linear(1, 1), torch.utils.data.DataLoader(range(3)))
+seen = torch.cat([accelerator.gather_for_metrics(batch) for batch in loader])
+accelerator.backward(model(torch.tensor([1.0 + rank])))
+accelerator.print(rank, seen.tolist(), model.module.weight.grad.item())
+"""
 
 
 @pytest.fixture(scope="module")
@@ -13,11 +27,22 @@ def found(tmp_path_factory):
     return on_paceline(2, "others.py", tmp_path_factory.mktemp("out"))
 
 
+def test_two_machines(tmp_path):
+    (script := tmp_path / "script.py").write_text(TWO_MACHINES)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = ["-m", "paceline", "accelerate", "launch", "--cpu", "--num_processes", 2]
+    command += ["--num_machines", 2, "--main_process_ip", "127.0.0.1", "--main_process_port", port]
+    with ThreadPoolExecutor() as pool:
+        done = pool.map(lambda rank: start(*command, "--machine_rank", rank, script), (0, 1))
+    assert [one.stdout for one in done] == ["0 [0, 1, 2] 1.5\n", "1 [0, 1, 2] 1.5\n"]
+
+
 def test_trackers(found):
     assert found[1]["trackers"] == []
     assert found[0]["trackers"] == {
         "tensorboard": [(1, 0.25), (2, 0.5)],
-        "mlflow": [0.5, "0.5", "FINISHED"],
+        "mlflow": [0.5, 2.0, "0.5", "FINISHED"],
         "wandb": [0.5, 1],
     }
 

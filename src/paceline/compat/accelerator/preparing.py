@@ -16,6 +16,7 @@ from paceline.compat.deepspeed_plugin import DummyOptim, DummyScheduler
 from paceline.compat.inspection import extract_model_from_parallel
 from paceline.compat.optimizers import AcceleratedOptimizer, AcceleratedScheduler
 from paceline.compat.reduction import Reduction, reduction_of
+from paceline.compat.replicated import Replicated
 from paceline.engine.optimizers import choose_fastest
 from paceline.engine.strategies import DDP
 
@@ -73,7 +74,8 @@ class Preparing(Core):
         self._models = [
             one for one in self._models if extract_model_from_parallel(one) is not plain
         ]
-        self._models.append(model)
+        # Save and load hooks get these, and tell them apart by their classes.
+        self._models.append(model.module if isinstance(model, Replicated) else model)
         return model
 
     def _start_model(

@@ -107,8 +107,13 @@ def collectives():
     mine = torch.arange(4.0).view(2, 2) + rank
     yield "identity", [accelerator.distributed_type.value, accelerator.device.type, rank, count]
     yield "gather", accelerator.gather({"a": mine, "b": (mine.sum(), [mine[0]])})
-    for how in ("sum", "mean"):
-        yield f"reduce {how}", accelerator.reduce({"a": mine}, how)
+    for how in ("sum", "mean", "none"):
+        yield f"reduce {how}", accelerator.reduce({"a": mine}, how, scale=3.0)
+    yield "reduce a flag", accelerator.reduce(torch.tensor(rank == 0))
+    for batch in accelerator.prepare(DataLoader(range(5), 4)):
+        found = accelerator.gather_for_metrics({"pair": (torch.ones(4), batch)})
+    yield "a loss repeated for a whole batch", found
+    yield "is_initialized", accelerate.state.is_initialized()
     for first in (False, True):
         ragged = torch.ones(2, 1 + rank)
         yield f"pad {first}", accelerator.pad_across_processes(ragged, 1, -1, first)

@@ -31,12 +31,17 @@ def trackers():
     if not accelerator.is_main_process:
         return accelerator.trackers
     settings = dict(accelerator.get_tracker("wandb", unwrap=True).config)
+    mlflow.log_metric("direct", 2.0)
     accelerator.end_training()
     events = EventAccumulator(str(OUT / "run")).Reload().Scalars("loss")
     [run] = mlflow.search_runs(experiment_names=["run"], output_format="list")
     return {
         "tensorboard": [(event.step, event.value) for event in events],
-        "mlflow": [run.data.metrics["loss"], run.data.params["lr"], run.info.status],
+        "mlflow": [
+            *map(run.data.metrics.get, ("loss", "direct")),
+            run.data.params["lr"],
+            run.info.status,
+        ],
         "wandb": [settings["lr"], len(list(OUT.glob("wandb/offline-run-*")))],
     }
 
