@@ -137,6 +137,14 @@ def test_a_reduced_loss_can_be_differentiated(world):
 
 
 @distributed(2)
+def test_a_broadcast_fills_tensors_where_they_are(world):
+    sent = torch.arange(4.0).view(2, 2)
+    mine = [(sent + world.rank).T, (sent + world.rank).to(world.device)]
+    compat.broadcast(mine, from_process=1)
+    assert [one.tolist() for one in mine] == [(sent + 1).T.tolist(), (sent + 1).tolist()]
+
+
+@distributed(2)
 def test_save_and_load_hooks_get_the_scripts_own_models(world, tmp_path):
     accelerator, model, seen = Accelerator(), network(), []
     accelerator.prepare(model)

@@ -109,10 +109,13 @@ def broadcast(tensor: Any, from_process: int = 0) -> Any:
 
     def receive(target: Tensor) -> Tensor:
         if link.size > 1:
-            data = target.detach().contiguous()
-            with link.agreed(f"broadcast of shape {tuple(data.shape)}, {data.dtype}"):
+            # The link reaches the host and its own device, and a tensor may be on another.
+            data = target.detach().to("cpu" if target.is_cpu else link.connection.device)
+            data = data.contiguous()
+            what = f"broadcast of shape {tuple(data.shape)}, {data.dtype}, on {data.device.type}"
+            with link.agreed(what):
                 (link.host if data.is_cpu else link.tensors).broadcast(data, from_process)
-            if not target.is_contiguous():
+            if data.device != target.device or not target.is_contiguous():
                 target.detach().copy_(data)
         return target
 
