@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from paceline.compat import rounds
 from paceline.compat.state import GradientState
+from paceline.engine.optimizers import match_layouts
 
 
 class AcceleratedOptimizer(Optimizer):
@@ -63,7 +63,7 @@ class AcceleratedOptimizer(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         if not self.gradient_state.sync_gradients:
             return None
-        _match_layouts(self.optimizer)
+        match_layouts(self.optimizer)
         with self.around_step():
             return self._step(*() if closure is None else (closure,))
 
@@ -80,29 +80,6 @@ class AcceleratedOptimizer(Optimizer):
     def step_was_skipped(self) -> bool:
         """Whether fp16's gradients overflowed in the last step."""
         return any(self._overflows)
-
-
-def _match_layouts(optimizer: Optimizer) -> None:
-    """A fused kernel pairs elements by their place in memory, and on a CPU it checks nothing.
-
-    The script may have assigned a transposed gradient, or moved the model to `channels_last`.
-    """
-    fused = (group["params"] for group in optimizer.param_groups if group.get("fused"))
-    for parameter in (one for found in fused for one in found if one.grad is not None):
-        strides = parameter.stride()
-        if parameter.grad.stride() != strides:
-            parameter.grad = _laid_out_like(parameter, parameter.grad)
-        state = optimizer.state.get(parameter, {}) if len(strides) > 1 else {}
-        for key, value in state.items():
-            is_moment = isinstance(value, Tensor) and value.shape == parameter.shape
-            if is_moment and value.stride() != strides:
-                state[key] = _laid_out_like(parameter, value)
-
-
-def _laid_out_like(parameter: Tensor, value: Tensor) -> Tensor:
-    if value.is_sparse:
-        return value
-    return torch.empty_like(parameter, dtype=value.dtype).copy_(value.detach())
 
 
 class AcceleratedScheduler:

@@ -119,7 +119,31 @@ def skips_on_device(optimizer: Optimizer) -> bool:
     )
 
 
+def match_layouts(optimizer: Optimizer) -> None:
+    """A fused kernel pairs elements by their place in memory, and on a CPU it checks nothing.
+
+    The script may have assigned a transposed gradient, or moved the model to `channels_last`.
+    """
+    fused = (group["params"] for group in optimizer.param_groups if group.get("fused"))
+    for parameter in (one for found in fused for one in found if one.grad is not None):
+        strides = parameter.stride()
+        if parameter.grad.stride() != strides:
+            parameter.grad = _laid_out_like(parameter, parameter.grad)
+        state = optimizer.state.get(parameter, {}) if len(strides) > 1 else {}
+        for key, value in state.items():
+            is_moment = isinstance(value, Tensor) and value.shape == parameter.shape
+            if is_moment and value.stride() != strides:
+                state[key] = _laid_out_like(parameter, value)
+
+
+def _laid_out_like(parameter: Tensor, value: Tensor) -> Tensor:
+    if value.is_sparse:
+        return value
+    return torch.empty_like(parameter, dtype=value.dtype).copy_(value.detach())
+
+
 def step(optimizer: Optimizer, skip: Tensor | None) -> None:
+    match_layouts(optimizer)
     if skip is None:
         optimizer.step()
         return

@@ -1,8 +1,9 @@
-"""What users do to gradients that lie in DDP's buckets."""
+"""What users do to gradients between `backward` and `step`."""
 
 import pytest
 import torch
 
+from paceline import DDP, Engine
 from tests.engine.test_calls import trained
 from tests.engine.test_exactness import assert_weights, energy, features, plain_backward
 from tests.harness import distributed
@@ -31,3 +32,18 @@ def test_unfreezing_inside_the_loss_is_refused(world):
     model.up.requires_grad_(False)
     with pytest.raises(RuntimeError, match="unfroze a parameter"):
         engine.backward(lambda batch: energy(model.requires_grad_(), batch), features(2))
+
+
+@pytest.mark.parametrize("strategy", [DDP(), DDP(shard_optimizer=True)], ids=["whole", "sharded"])
+@distributed(1, 2)
+def test_fused_adam_takes_a_gradient_with_other_strides(world, strategy):
+    plain, model, batches = seeded(Block), seeded(Block), features(2, 3)
+    optimizer = torch.optim.AdamW(plain.parameters(), 0.1, eps=1e-3, foreach=False)
+    fused = torch.optim.AdamW(model.parameters(), 0.1, eps=1e-3)
+    engine = Engine(world, model, fused, strategy=strategy)
+    plain_backward(lambda batch: energy(plain, batch), batches)
+    optimizer.step()
+    engine.backward(lambda batch: energy(model, batch), world.split(batches))
+    model.up.weight.grad = model.up.weight.grad.T.contiguous().T
+    engine.step()
+    assert_weights(world, engine, plain)
