@@ -39,7 +39,9 @@ def by_hand(world, work, model, data, *, tuned, communicates=True):
 def fabric(world, work, model, data):
     from lightning.fabric import Fabric
 
-    theirs = Fabric("cpu", "ddp" if world.size > 1 else "auto", devices=world.size)
+    theirs = Fabric(
+        accelerator="cpu", strategy="ddp" if world.size > 1 else "auto", devices=world.size
+    )
     theirs.launch()
     model, optimizer = theirs.setup(model, torch.optim.AdamW(model.parameters()))
     loader = theirs.setup_dataloaders(DataLoader(data, work.batch_size, shuffle=True))
