@@ -153,7 +153,7 @@ def test_cpu_offload(world, tmp_path):
     subject = subject_of(Scaled, world, Offloaded(cpu_offload=True))
     run = Run(subject)
     assert run.model.embed.weight.is_cpu
-    with mock.patch("paceline.engine.optimizers.skips_on_device", return_value=True):
+    with mock.patch("paceline.engine.stepping.skips_on_device", return_value=True):
         assert not run.engine._backend.can_skip_on_device  # Though the scalars are on the device.
     clipping(subject, tmp_path)
 

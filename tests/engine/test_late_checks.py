@@ -32,7 +32,7 @@ def read_late(engine):
     norm = engine._backend.grad_norm
     engine._backend.grad_norm = lambda: torch.as_tensor(norm(), dtype=torch.float64)
     engine._accumulation.tally._reads_late = True
-    return mock.patch("paceline.engine.optimizers.skips_on_device", return_value=True)
+    return mock.patch("paceline.engine.stepping.skips_on_device", return_value=True)
 
 
 @pytest.mark.parametrize("strategy", [DDP(), FSDP()], ids=["ddp", "fsdp"])

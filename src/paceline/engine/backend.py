@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from paceline.engine import gradients, optimizers
+from paceline.engine import gradients, optimizers, stepping
 from paceline.engine.loading import Unmatched, load_weights
 from paceline.engine.outcomes import Number
 from paceline.engine.precision import Precision, autocast
@@ -142,14 +142,14 @@ class Backend(ABC):
     @property
     def can_skip_on_device(self) -> bool:
         """Whether `update` takes `skip`, which spares the host a wait for the norm."""
-        return all(map(optimizers.skips_on_device, self.optimizers))
+        return all(map(stepping.skips_on_device, self.optimizers))
 
     def update(self, clip_factor: Number | None, skip: Tensor | None = None) -> None:
         """Scale the gradients and step the optimizers, unless `skip` holds a 1."""
         if clip_factor is not None:
             self.scale_gradients(clip_factor)
         for optimizer in self.optimizers:
-            optimizers.step(optimizer, skip)
+            stepping.step(optimizer, skip)
 
     def clear_gradients(self) -> None:
         for parameter in self.parameters:

@@ -11,7 +11,7 @@ from paceline.engine.gradients import is_dense, local
 
 # These say how a step is computed on this machine, not what it computes.
 _IMPLEMENTATION = ("fused", "foreach", "capturable")
-_ADAMS = (torch.optim.Adam, torch.optim.AdamW)
+ADAMS = (torch.optim.Adam, torch.optim.AdamW)
 SHARDED_MARK = "_paceline_sharded"  # On an optimizer whose state has been cut into flat shares.
 _FUSED_DEVICES = ("cpu", "cuda", "xpu", "mps", "meta")
 
@@ -90,7 +90,7 @@ def choose_fastest(optimizer: Optimizer, model: nn.Module) -> None:
             continue
         # Fused SGD fails on a parameter that gets its first gradient later than the others.
         # Elsewhere torch already picks `foreach` where that is faster.
-        fusable = type(optimizer) in _ADAMS
+        fusable = type(optimizer) in ADAMS
         if fusable and all(map(_fuses, parameters)):
             group["fused"] = True
     _move_step_counts(optimizer)
@@ -108,51 +108,6 @@ def _fuses(parameter: Tensor) -> bool:
     share = local(parameter)
     plain = type(share) in (Tensor, nn.Parameter) and share.is_floating_point()
     return plain and share.device.type in _FUSED_DEVICES and is_dense(share)
-
-
-def skips_on_device(optimizer: Optimizer) -> bool:
-    """On CUDA alone: a kernel that took `found_inf` and ignored it would spoil the weights."""
-    return type(optimizer) in _ADAMS and all(
-        group["fused"] and group["params"][0].is_cuda
-        for group in optimizer.param_groups
-        if group["params"]
-    )
-
-
-def match_layouts(optimizer: Optimizer) -> None:
-    """A fused kernel pairs elements by their place in memory, and on a CPU it checks nothing.
-
-    The script may have assigned a transposed gradient, or moved the model to `channels_last`.
-    """
-    fused = (group["params"] for group in optimizer.param_groups if group.get("fused"))
-    for parameter in (one for found in fused for one in found if one.grad is not None):
-        strides = parameter.stride()
-        if parameter.grad.stride() != strides:
-            parameter.grad = _laid_out_like(parameter, parameter.grad)
-        state = optimizer.state.get(parameter, {}) if len(strides) > 1 else {}
-        for key, value in state.items():
-            is_moment = isinstance(value, Tensor) and value.shape == parameter.shape
-            if is_moment and value.stride() != strides:
-                state[key] = _laid_out_like(parameter, value)
-
-
-def _laid_out_like(parameter: Tensor, value: Tensor) -> Tensor:
-    if value.is_sparse:
-        return value
-    return torch.empty_like(parameter, dtype=value.dtype).copy_(value.detach())
-
-
-def step(optimizer: Optimizer, skip: Tensor | None) -> None:
-    match_layouts(optimizer)
-    if skip is None:
-        optimizer.step()
-        return
-    # The way that GradScaler tells a fused kernel to do nothing.
-    vars(optimizer).update(grad_scale=None, found_inf=skip)
-    try:
-        optimizer.step()
-    finally:
-        del vars(optimizer)["grad_scale"], vars(optimizer)["found_inf"]
 
 
 def named_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:

@@ -5,6 +5,7 @@ name for anyone else to open, and it goes when its last user does. Processes tak
 `Signals`, whose system calls order their reads and writes on any processor.
 """
 
+import functools
 import mmap
 import os
 import secrets
@@ -19,6 +20,9 @@ from torch import Tensor
 from paceline.group.channel import Channel, Op, SumBuffer, Wait, as_bytes
 from paceline.group.signals import Signals
 
+Rows = tuple[Tensor, ...]
+
+_REMEMBERED_SHAPES = 64  # Making a small message's views takes longer than sending it.
 _WINDOW_BYTES = 1 << 19
 _CACHED_BYTES = 1 << 18  # A piece this small is still in the cache when it is copied back out.
 _COMBINE: dict[Op, Callable[..., Tensor]] = {
@@ -58,13 +62,14 @@ class SharedChannel(Channel):
         self._signals = signals
         self._fallback = fallback
         # Two sets in turn: one meeting then proves both "written" and "the set before was read".
-        self._windows = list(windows)
+        self._turn = 0
+        self._rows = functools.lru_cache(_REMEMBERED_SHAPES)(functools.partial(_rows, windows))
         self._worker = ThreadPoolExecutor(1, "paceline-sum")
         self._background: Future[None] | None = None
 
     def all_reduce(self, tensor: Tensor, op: Op = "sum") -> None:
-        for piece, rows in self._publish(tensor.view(-1), writers=None):
-            first, second, *others = rows.unbind()
+        flat = tensor if tensor.dim() == 1 else tensor.view(-1)
+        for piece, (first, second, *others) in self._publish(flat, writers=None):
             _COMBINE[op](first, second, out=piece)
             for row in others:
                 _COMBINE[op](piece, row, out=piece)
@@ -78,7 +83,8 @@ class SharedChannel(Channel):
         gathered = tensor.new_empty(self.size, tensor.numel())
         start = 0
         for piece, rows in self._publish(tensor, writers=None):
-            gathered[:, start : start + len(piece)] = rows
+            for target, row in zip(gathered, rows, strict=True):
+                target[start : start + len(piece)] = row
             start += len(piece)
         return gathered
 
@@ -94,18 +100,23 @@ class SharedChannel(Channel):
         mine = rows.tensor_split(self.size, dim=1)[self.rank]
         pieces = [piece.unbind() for piece in mine.split(_CACHED_BYTES // dtype.itemsize, dim=1)]
 
+        # A storage of its own, so that saving a gradient does not save the other processes' too.
+        own = torch.from_numpy(memory.view(self.size, -1)[self.rank].numpy()).view(dtype)[:count]
+        is_small = self.size * own.nbytes <= _WINDOW_BYTES
+
         def sum_now() -> None:
-            self._finish_background()
-            self._sum_in_place(pieces, count, may_spin=True)
+            if is_small:  # A copy then costs less than a second meeting.
+                self.all_reduce(own)
+            else:
+                self._finish_background()
+                self._sum_in_place(pieces, count, may_spin=True)
 
         def start_sum() -> Wait:
             # Spinning would hold the interpreter's lock against the thread that computes.
             self._background = self._worker.submit(self._sum_in_place, pieces, count, False)
             return self._background.result
 
-        # A storage of its own, so that saving a gradient does not save the other processes' too.
-        own = torch.from_numpy(memory.view(self.size, -1)[self.rank].numpy())
-        return SumBuffer(own.view(dtype)[:count], sum_now, start_sum)
+        return SumBuffer(own, sum_now, start_sum)
 
     def abort(self) -> None:
         self._signals.abort()
@@ -113,7 +124,7 @@ class SharedChannel(Channel):
     def close(self) -> None:
         self._signals.close()
 
-    def _sum_in_place(self, pieces: list[tuple[Tensor, ...]], count: int, may_spin: bool) -> None:
+    def _sum_in_place(self, pieces: list[Rows], count: int, may_spin: bool) -> None:
         """Each process sums its own columns of everyone's buffer, and writes them back to all."""
         self._signals.meet(-count, may_spin)
         for total, *others in pieces:
@@ -123,13 +134,13 @@ class SharedChannel(Channel):
                 row.copy_(total)
         self._signals.meet(-count, may_spin)
 
-    def _publish(self, flat: Tensor, writers: int | None) -> Iterator[tuple[Tensor, Tensor]]:
+    def _publish(self, flat: Tensor, writers: int | None) -> Iterator[tuple[Tensor, Rows]]:
         """Each piece of `flat`, with every process's copy of that piece as rows."""
         self._finish_background()
         limit = _WINDOW_BYTES // flat.itemsize
-        for piece in flat.split(limit) if len(flat) > limit else (flat,):
-            self._windows.reverse()
-            rows = self._windows[0].view(flat.dtype)[:, : len(piece)]
+        for piece in flat.split(limit) if flat.numel() > limit else (flat,):
+            self._turn ^= 1
+            rows = self._rows(self._turn, flat.dtype, piece.numel())
             if writers in (None, self.rank):
                 rows[self.rank].copy_(piece)
             self._signals.meet(flat.nbytes, may_spin=True)
@@ -139,6 +150,11 @@ class SharedChannel(Channel):
         background, self._background = self._background, None
         if background is not None:
             background.result()
+
+
+def _rows(windows: Tensor, turn: int, dtype: torch.dtype, count: int) -> Rows:
+    with torch.inference_mode(False):
+        return windows[turn].view(dtype)[:, :count].unbind()
 
 
 def _share(signals: Signals, size: int) -> Tensor | None:

@@ -12,7 +12,7 @@ from paceline.group.channel import ChannelError
 
 _TOKEN = struct.Struct("q")
 _CREDENTIALS = struct.Struct("iII")
-_SPIN_SECONDS = 300e-6
+_SPIN_SECONDS = 1e-3
 
 
 class Signals:
