@@ -45,7 +45,7 @@ LIKE_PYTHON = """
     atexit.register(report)
     threading.Thread(target=linger).start()
     if "RANK" in os.environ:
-        was_preloaded = "torch._dynamo" in sys.modules
+        was_preloaded = {"torch._dynamo", "paceline.engine.engine"} <= sys.modules.keys()
         import numpy, torch, paceline
 
         world = paceline.init(device="cpu")

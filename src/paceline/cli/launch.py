@@ -15,7 +15,7 @@ def main(argv: Sequence[str]) -> int:
     if command:
         options |= {"module" if is_module else "script": command[0], "arguments": command[1:]}
     try:
-        job = Job(**options)
+        job = Job(**options, also_preload=["paceline.engine"])
     except ValueError as error:
         parser.error(str(error))
     return run_job(job)

@@ -17,6 +17,7 @@ class Job:
         grace: how many seconds the processes have to finish after SIGTERM, and a
             checkpoint's write after an exception.
         preload: whether torch may be imported once, before the processes are forked.
+        also_preload: modules to import after torch. They must start no thread and no device.
         setup: called in each process before the script, with the launcher's variables set.
     """
 
@@ -32,6 +33,7 @@ class Job:
     restarts: int = 0
     grace: float = 60.0
     preload: bool = True
+    also_preload: Sequence[str] = ()
     setup: Callable[[], object] | None = None
 
     def __post_init__(self) -> None:

@@ -39,7 +39,9 @@ def main() -> None:
     process.set_search_path(job, search_path)
     preloading.preload(job, interrupt=orders)
     os.close(plan)
-    child = _Nursery(job, Connection(orders), Connection(news)).serve()
+    nursery = _Nursery(job, Connection(orders), Connection(news))
+    preloading.preload_others(job)
+    child = nursery.serve()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, blocked)
     process.run(job, child.rank, child.variables, child.reports)
 

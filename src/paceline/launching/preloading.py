@@ -11,7 +11,7 @@ import re
 import select
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -37,14 +37,16 @@ def preload(job: Job, *, interrupt: int) -> None:
     named = rf"""["'](?:{_READ_ON_IMPORT}|[A-Z]+_VISIBLE_DEVICES)["']"""
     if re.search(named.encode(), _source(job)):
         return
-    gc.disable()  # Imports make no garbage worth the search.
     with _ending_on_input(interrupt), _variable("PYTORCH_NVML_BASED_CUDA_CHECK", "1"):
-        for name in _MODULES:
-            importlib.import_module(name)
-    gc.freeze()  # Nor should a later search copy the pages that the processes share.
-    gc.enable()
+        _import_for_good(_MODULES)
     if not _is_safe_to_fork():
         os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:], _ALREADY_TRIED])
+
+
+def preload_others(job: Job) -> None:
+    """In the nursery, which would otherwise be idle while its agent starts."""
+    if "torch" in sys.modules:
+        _import_for_good(job.also_preload)
 
 
 def make_own() -> None:
@@ -76,6 +78,14 @@ def warn_of_late_variables() -> None:
         return plain_import(name, *args, **kwargs)
 
     builtins.__import__ = watching_import
+
+
+def _import_for_good(modules: Iterable[str]) -> None:
+    gc.disable()  # Imports make no garbage worth the search.
+    for name in modules:
+        importlib.import_module(name)
+    gc.freeze()  # Nor should a later search copy the pages that the processes share.
+    gc.enable()
 
 
 def _source(job: Job) -> bytes:
