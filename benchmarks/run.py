@@ -2,7 +2,7 @@
 
     make bench
 
-It takes about a quarter of an hour, and nothing else may run on the machine meanwhile.
+It takes about 20 minutes, and nothing else may run on the machine meanwhile.
 """
 
 import json

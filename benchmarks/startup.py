@@ -1,6 +1,6 @@
 """Seconds from the command to the first update, beside torchrun.
 
-    python benchmarks/startup.py [--processes 2] [--repeats 5]
+    python benchmarks/startup.py [--processes 2] [--repeats 11]
 
 Each command trains a small MLP for one AdamW step, and the clock stops when the slowest process
 has made it. The commands take turns, after one round that warms the file cache. The last line is
@@ -76,7 +76,7 @@ def seconds_to_first_update(launcher: list[str], source: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--processes", type=int, default=2)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=11)
     options = parser.parse_args()
     contenders = commands(options.processes)
     rounds = [

@@ -1,6 +1,6 @@
 """Milliseconds for a step of transformers' Trainer, on `paceline.compat` and on Accelerate.
 
-    python benchmarks/trainer.py [--processes 2] [--starts 2] [--rounds 3]
+    python benchmarks/trainer.py [--processes 2] [--starts 5] [--rounds 3]
 
 One script trains a GPT-2 of 3.7 M parameters under DDP on the CPU, with one thread a process. The
 two libraries take turns to start it, and each start times several rounds of steps after one to warm
@@ -80,7 +80,7 @@ def measure(launcher, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--processes", type=int, default=2)
-    parser.add_argument("--starts", type=int, default=2)
+    parser.add_argument("--starts", type=int, default=5)
     parser.add_argument("--rounds", type=int, default=3, help="in each start")
     options = parser.parse_args()
     times, losses = {}, {}
