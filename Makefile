@@ -7,12 +7,12 @@ PINS ?= constraints.txt
 export TORCH_EXTENSIONS_DIR := $(CURDIR)/.cache/torch_extensions
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test lint test-integration test-latest bench
+.PHONY: demo test lint test-integration test-latest bench bytecode
 
 demo: $(VENV)/demo.installed
 	$(BIN)/paceline launch -n 2 examples/digits.py --device cpu
 
-test: lint
+test: lint bytecode
 	$(BIN)/pytest -q --ignore tests/integration --ignore tests/latest
 
 lint: $(VENV)/dev.installed
@@ -22,7 +22,7 @@ lint: $(VENV)/dev.installed
 	$(BIN)/lint-imports
 
 # Needs Open MPI's mpirun, and downloads a few small models.
-test-integration: $(VENV)/dev.installed
+test-integration: $(VENV)/dev.installed bytecode
 	$(BIN)/pytest -q tests/integration
 
 # The whole suite on the newest torch, with torchvision. It takes about 7 GB.
@@ -32,6 +32,10 @@ test-latest:
 
 bench: $(VENV)/dev.installed
 	$(BIN)/python benchmarks/run.py
+
+# Under PYTHONDONTWRITEBYTECODE, each of the tests' many processes would compile the package again.
+bytecode: | $(BIN)/python
+	$(BIN)/python -m compileall -q src
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
