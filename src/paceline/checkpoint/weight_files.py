@@ -47,10 +47,7 @@ def write_weights(
     for key, tensor in weights.items():
         if tensor.dtype not in DTYPE_CODES:
             raise ValueError(f"{key} is {tensor.dtype}, which a safetensors file cannot hold.")
-    shards = into_shards(weights, max_bytes)
-    stem, count = name.removesuffix(".safetensors"), len(shards)
-    names = [f"{stem}-{number + 1:05}-of-{count:05}.safetensors" for number in range(count)]
-    files = dict(zip([name] if count == 1 else names, shards, strict=True))
+    files = into_files(weights, max_bytes, name)
 
     publishing.make_folder(folder)
     publishing.tidy(folder / name)
@@ -60,7 +57,7 @@ def write_weights(
         for file, shard in files.items():
             write_tensors(staging / file, shard)
         written = list(files)
-        if count > 1:
+        if len(files) > 1:
             written.append(f"{name}.index.json")
             write_file(staging / written[-1], [shard_index(files)])
         for earlier in weight_files(folder, name):
@@ -74,8 +71,8 @@ def write_weights(
     return [folder / file for file in written]
 
 
-def into_shards(weights: Weights, max_bytes: int | None) -> list[dict[str, Tensor | Streamed]]:
-    """The weights in order, divided into what each file holds."""
+def into_files(weights: Weights, max_bytes: int | None, name: str) -> dict[str, Weights]:
+    """The weights in order, by file: `name` alone, or numbered after it as transformers expects."""
     shards: list[dict[str, Tensor | Streamed]] = [{}]
     size = 0
     for key, tensor in weights.items():
@@ -84,7 +81,12 @@ def into_shards(weights: Weights, max_bytes: int | None) -> list[dict[str, Tenso
             size = 0
         shards[-1][key] = tensor
         size += tensor.nbytes
-    return shards
+    if (count := len(shards)) == 1:
+        return {name: shards[0]}
+    stem, suffix = os.path.splitext(name)
+    return {
+        f"{stem}-{number:05}-of-{count:05}{suffix}": shard for number, shard in enumerate(shards, 1)
+    }
 
 
 def shard_index(files: Mapping[str, Weights]) -> bytes:

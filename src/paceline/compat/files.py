@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from paceline.checkpoint import publishing
-from paceline.checkpoint.weight_files import into_shards, parse_size, shard_index, write_weights
+from paceline.checkpoint.weight_files import into_files, parse_size, shard_index, write_weights
 from paceline.compat import constants
 from paceline.compat.processes import writes_files
 
@@ -97,15 +97,13 @@ def write_model(weights: Mapping[str, Tensor], folder: Path, size: int | str, sa
     if safe:
         write_weights(folder, untied(weights), parse_size(size))
         return
-    shards = into_shards(weights, parse_size(size))
-    count, index = len(shards), folder / constants.WEIGHTS_INDEX_NAME
-    names = [f"pytorch_model-{number + 1:05}-of-{count:05}.bin" for number in range(count)]
-    parts = dict(zip(names if count > 1 else [constants.WEIGHTS_NAME], shards, strict=True))
+    parts = into_files(weights, parse_size(size), constants.WEIGHTS_NAME)
+    index = folder / constants.WEIGHTS_INDEX_NAME
     publishing.make_folder(folder)
     index.unlink(missing_ok=True)
     for name, shard in parts.items():
         write_pickle(shard, folder / name)
-    if count > 1:
+    if len(parts) > 1:
         index.write_bytes(shard_index(parts))
         (folder / constants.WEIGHTS_NAME).unlink(missing_ok=True)
 
