@@ -17,6 +17,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--share-gpu", action="store_true", help="put all processes on the first GPU")
+
+
+def pytest_configure(config):
+    harness.share_gpu = config.getoption("--share-gpu")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def warm_processes():
     yield

@@ -16,6 +16,7 @@ Both take these options:
 
 `attempt` is `run` for failures: it returns each process's result or exception. Processes use a
 GPU each where there are enough, and otherwise the CPU, so put tensors on `world.device`.
+With `pytest --share-gpu`, they all use the first GPU, and talk through gloo.
 """
 
 import atexit
@@ -42,6 +43,7 @@ _CONTEXT.set_forkserver_preload(
 )
 _MOST_POOLS = 5
 _pools = {}
+share_gpu = False
 
 
 class Died(Exception):
@@ -107,7 +109,9 @@ class _Pool:
             wait_for_workers=False,
             master_listen_fd=listener.detach(),
         )
-        if torch.cuda.device_count() < size or machines > 1:
+        if share_gpu and size > 1 and machines == 1:
+            init = {"device": "cuda:0", "backend": "gloo"} | init
+        elif torch.cuda.device_count() < size or machines > 1:
             init = {"device": "cpu"} | init
         per_machine = -(-size // machines)
         self.pipes, self.processes = [], []
