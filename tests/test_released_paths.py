@@ -126,7 +126,6 @@ def test_a_checkpoint_that_names_our_classes(world):
 
 
 def write(world, scratch):
-    from tests.test_released_paths import Numbers
 
     model, recomputed = nn.Linear(8, 8), seeded(Tagger)
     optimizer = torch.optim.Adam(model.parameters())

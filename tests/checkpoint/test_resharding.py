@@ -18,7 +18,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from paceline import Checkpoints
 from paceline.checkpoint import boxes
 from paceline.group import PerProcess
-from paceline.group.pieces import Pieces
+from paceline.tensors.sharded import Pieces
 from tests.checkpoint.states import Holder, assert_same, load, save, train, training_state, whole
 from tests.harness import distributed, run
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import paceline
-from paceline.group.layout import partition, side_group
+from paceline.group.subgroups import partition, side_group
 from tests.harness import distributed, run
 
 # On one machine the calls go through shared memory, and on two through gloo.

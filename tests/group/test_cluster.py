@@ -5,7 +5,7 @@ import pty
 
 import pytest
 
-from paceline.group.cluster import find_placement
+from paceline.group.bootstrap.cluster import find_placement
 
 TORCHRUN = {"RANK": 3, "WORLD_SIZE": 4, "MASTER_ADDR": "head", "MASTER_PORT": 1234}
 BATCH = {

@@ -2,8 +2,8 @@
 
 import pytest
 
-from paceline.group.diagnosis import Account, describe_wait, find_fault, spans
-from paceline.group.guard import Call
+from paceline.group.monitor.diagnosis import Account, describe_wait, find_fault, spans
+from paceline.group.monitor.flight_recorder import Call
 
 MEMBERS = {"world": "0-2", "node": "0-1", "pair": "1-2"}
 

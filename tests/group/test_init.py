@@ -15,8 +15,8 @@ import torch.distributed as dist
 
 import paceline
 from paceline.group import devices
-from paceline.group.cluster import interface_variables
-from paceline.group.network import interface_towards, serve_store
+from paceline.group.bootstrap.cluster import interface_variables
+from paceline.group.bootstrap.network import interface_towards, serve_store
 
 LOOPBACK = interface_towards("127.0.0.1")
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from paceline.group import OutOfStepError
-from paceline.group.link import Link
+from paceline.group.communicator import Link
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from paceline.group.pieces import Index
+from paceline.tensors.sharded import Index
 
 CHUNK_BYTES = 16 * 2**20  # The most that is stored, or read, as one block.
 

@@ -22,10 +22,10 @@ from paceline.checkpoint.planning import Plan, holdings
 from paceline.checkpoint.reading import Reader
 from paceline.checkpoint.snapshot import Buffers, Snapshot, Survey
 from paceline.checkpoint.writing import write_checkpoint
+from paceline.group.communicator import Link
 from paceline.group.group import Group, link_of
-from paceline.group.layout import side_group
-from paceline.group.link import Link
-from paceline.group.metric_states import Resumable, holds_only_torchmetrics
+from paceline.group.subgroups import side_group
+from paceline.tensors.metric_states import Resumable, holds_only_torchmetrics
 
 T = TypeVar("T")
 

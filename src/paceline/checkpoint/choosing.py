@@ -8,7 +8,7 @@ from paceline.checkpoint.agreement import on_main, together
 from paceline.checkpoint.folder import await_path, saved_steps, unfinished_steps
 from paceline.checkpoint.manifest import MANIFEST, STATE, Damaged, Manifest
 from paceline.checkpoint.objects import listed
-from paceline.group.link import Link
+from paceline.group.communicator import Link
 
 _WHAT = "Checkpoints.load"
 

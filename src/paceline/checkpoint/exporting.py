@@ -14,8 +14,8 @@ from paceline.checkpoint.manifest import MANIFEST, STATE, Manifest
 from paceline.checkpoint.objects import listed, plain_key
 from paceline.checkpoint.reading import Reader
 from paceline.checkpoint.tensor_files import Streamed
-from paceline.group.connection import Connection
-from paceline.group.link import Link
+from paceline.group.communicator import Link
+from paceline.group.context import Connection
 
 
 def open_checkpoint(path: Path) -> Reader:

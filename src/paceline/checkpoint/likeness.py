@@ -9,8 +9,8 @@ import xxhash
 from paceline.checkpoint.objects import listed
 from paceline.checkpoint.snapshot import Survey
 from paceline.checkpoint.values import spell
-from paceline.group.channel import as_bytes
-from paceline.group.link import Link
+from paceline.group.communicator import Link
+from paceline.group.transport.base import as_bytes
 
 _SAMPLED_ELEMENTS = 1024
 # Under torch's own DDP these differ, and it is the main process's that count.

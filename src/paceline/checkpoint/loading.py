@@ -16,7 +16,7 @@ from paceline.checkpoint.reading import Reader, Stored
 from paceline.checkpoint.tensors import held, identity, is_divided
 from paceline.checkpoint.values import Place, dtype_name, refuse_absent, spell
 from paceline.group import PerProcess
-from paceline.group.pieces import Pieces
+from paceline.tensors.sharded import Pieces
 
 _SHOWN = 6
 

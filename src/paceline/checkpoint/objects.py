@@ -22,7 +22,7 @@ from paceline.checkpoint.classes import is_named_tuple
 from paceline.checkpoint.tensors import held, is_divided
 from paceline.checkpoint.values import Place, spell
 from paceline.group import PerProcess
-from paceline.group.pieces import Pieces, is_dtensor
+from paceline.tensors.sharded import Pieces, is_dtensor
 
 _SHOWN = 6
 

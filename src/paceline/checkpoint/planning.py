@@ -12,7 +12,7 @@ import torch
 
 from paceline.checkpoint.boxes import Region, cut, tiles
 from paceline.checkpoint.values import dtype_name
-from paceline.group.pieces import Index, Pieces
+from paceline.tensors.sharded import Index, Pieces
 
 # Smaller plain tensors come from the main process, as the values beside them do.
 _WORTH_DEALING_BYTES = 64 * 2**10

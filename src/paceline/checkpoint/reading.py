@@ -16,7 +16,7 @@ from paceline.checkpoint.tensor_files import read_into, read_starts
 from paceline.checkpoint.tensors import is_raw
 from paceline.checkpoint.values import Decoder, dtype_named
 from paceline.group import PerProcess
-from paceline.group.pieces import Box, Index
+from paceline.tensors.sharded import Box, Index
 
 
 @dataclass(frozen=True, eq=False)

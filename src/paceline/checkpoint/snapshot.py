@@ -13,7 +13,7 @@ from paceline.checkpoint import generators
 from paceline.checkpoint.planning import Chunk, Outline, Plan, outline_of
 from paceline.checkpoint.tensors import held, identity, is_divided, is_raw
 from paceline.checkpoint.values import Encoder, Place, spell
-from paceline.group.pieces import Pieces
+from paceline.tensors.sharded import Pieces
 
 # A power of two, to which torch rounds pinned memory up.
 _SLAB_BYTES = 256 * 2**20

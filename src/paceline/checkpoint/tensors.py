@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from paceline.checkpoint.values import Place, spell
-from paceline.group.pieces import Pieces, is_dtensor
+from paceline.tensors.sharded import Pieces, is_dtensor
 
 
 def is_divided(value: object) -> bool:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from paceline.checkpoint import classes
 from paceline.group import PerProcess
-from paceline.group.pieces import Pieces
+from paceline.tensors.sharded import Pieces
 
 Place = tuple[Hashable, ...]  # An object's name, then the keys and indices that lead to a value.
 

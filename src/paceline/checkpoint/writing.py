@@ -9,8 +9,8 @@ from paceline.checkpoint.folder import await_path
 from paceline.checkpoint.manifest import STATE, Manifest, process_file, tensor_file, write_json
 from paceline.checkpoint.snapshot import Snapshot
 from paceline.checkpoint.tensor_files import Written, write_tensors
-from paceline.group.channel import is_transport_error
-from paceline.group.link import Link
+from paceline.group.communicator import Link
+from paceline.group.transport.base import is_transport_error
 
 
 def write_checkpoint(

@@ -75,7 +75,7 @@ def _devices() -> Iterator[tuple[str, str]]:
 
 
 def _cluster() -> str:
-    from paceline.group.cluster import find_placement
+    from paceline.group.bootstrap.cluster import find_placement
 
     if (found := find_placement()) is None:
         return "none; a script started here is one process"
@@ -87,9 +87,9 @@ def _talk(device: str | None) -> str:
     import torch
     import torch.distributed as dist
 
+    from paceline.group.bootstrap.startup import init
     from paceline.group.group import link_of
-    from paceline.group.shared_memory import SharedChannel
-    from paceline.group.startup import init
+    from paceline.group.transport.shared_memory import SharedChannel
 
     world = init(device=device, timeout=_TIMEOUT)
     numbers = torch.arange(1_000_000, device=world.device)

@@ -14,7 +14,7 @@ from paceline.checkpoint import Checkpoints
 from paceline.compat import constants, rounds
 from paceline.compat.inspection import is_peft_model
 from paceline.engine import optimizers
-from paceline.group.randomness import Generators
+from paceline.tensors.rng import Generators
 
 Folder = str | os.PathLike[str]
 

@@ -13,8 +13,8 @@ from paceline.compat.dealing import Rule, SeedableRandomSampler, split_size
 from paceline.compat.shuffling import Order
 from paceline.compat.sources import Loader, Source
 from paceline.compat.unsupported import refusal
-from paceline.data.moving import to_device
-from paceline.group.randomness import Generators
+from paceline.tensors.nested import to_device
+from paceline.tensors.rng import Generators
 
 _ORDER_KEY = "paceline_order"
 

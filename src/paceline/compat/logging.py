@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from paceline.compat import environment, rounds
-from paceline.group.startup import started_world
+from paceline.group.bootstrap.startup import started_world
 
 
 class MultiProcessAdapter(logging.LoggerAdapter[logging.Logger]):

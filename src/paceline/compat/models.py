@@ -33,7 +33,7 @@ from paceline.engine.rebinding import rebinding
 from paceline.engine.starting import start_backend
 from paceline.engine.strategies import DDP, FSDP, Strategy
 from paceline.engine.unfilled import allocate
-from paceline.group.pieces import is_dtensor
+from paceline.tensors.sharded import is_dtensor
 
 OnForward = Callable[[Reduction], None]
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from paceline.compat import rounds
 from paceline.compat.structures import recursively_apply, tensors_in
-from paceline.group.channel import as_bytes
-from paceline.group.link import Link
+from paceline.group.communicator import Link
+from paceline.group.transport.base import as_bytes
 
 _SMALL_BYTES = 2**16  # A CPU tensor below this travels with the structure around it.
 _ALIGNMENT = 16

@@ -16,11 +16,11 @@ from torch.utils.hooks import RemovableHandle
 
 from paceline.compat import rounds
 from paceline.compat.structures import leaves
-from paceline.data.moving import named_fields
 from paceline.engine import gradients
 from paceline.engine.backend import Backend
 from paceline.engine.placing import follow_main, saved_buffers
-from paceline.group.pieces import is_dtensor
+from paceline.tensors.nested import named_fields
+from paceline.tensors.sharded import is_dtensor
 
 ATTRIBUTE = "_paceline_reduction"
 

@@ -13,9 +13,9 @@ from typing import Any
 
 from paceline.compat import environment
 from paceline.group import Group, init
+from paceline.group.bootstrap.startup import started_world
+from paceline.group.communicator import Link
 from paceline.group.group import link_of
-from paceline.group.link import Link
-from paceline.group.startup import started_world
 
 _WORD = "the end of an uneven round of batches"
 

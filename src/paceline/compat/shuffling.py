@@ -8,7 +8,7 @@ import torch
 
 from paceline.compat import generators, rounds
 from paceline.compat.dealing import SeedableRandomSampler
-from paceline.group.randomness import Generators
+from paceline.tensors.rng import Generators
 
 
 class Order:

@@ -23,8 +23,8 @@ from paceline.compat.settings import (
 from paceline.compat.unsupported import refusal
 from paceline.engine.strategies.deepspeed.library import connect as connect_deepspeed
 from paceline.group import Group, init
+from paceline.group.bootstrap.startup import started_world
 from paceline.group.group import link_of
-from paceline.group.startup import started_world
 
 _TIMEOUT = timedelta(minutes=30)
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.data.moving import map_tensors
+from paceline.tensors.nested import map_tensors
 
 
 def is_torch_tensor(tensor: Any) -> bool:

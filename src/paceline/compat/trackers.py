@@ -12,7 +12,7 @@ from paceline.compat import rounds
 from paceline.compat.availability import has_package
 from paceline.compat.constants import LoggerType, member
 from paceline.compat.unsupported import refusal
-from paceline.group.randomness import Generators
+from paceline.tensors.rng import Generators
 from paceline.tracking.values import Value, checked, hyperparameters, plain
 
 

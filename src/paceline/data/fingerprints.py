@@ -9,10 +9,10 @@ import torch
 import xxhash
 from torch.utils.data import Subset
 
-from paceline.data.moving import named_fields
 from paceline.data.source import parts_of
-from paceline.group.channel import as_bytes
-from paceline.group.randomness import derive_seed
+from paceline.group.transport.base import as_bytes
+from paceline.tensors.nested import named_fields
+from paceline.tensors.rng import derive_seed
 
 _SUBSET_HEAD = 64
 

@@ -23,7 +23,7 @@ from paceline.data.source import (
     set_epoch,
 )
 from paceline.data.workers import loader_like, workers_for
-from paceline.group.randomness import Generators, derive_seed
+from paceline.tensors.rng import Generators, derive_seed
 
 _SEQUENCES = (list, tuple, range, torch.Tensor, np.ndarray)
 _ORDINARY_ITERATION = ("torch.utils.data.", "torchdata.stateful_dataloader.")

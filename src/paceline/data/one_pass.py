@@ -3,12 +3,12 @@
 from collections.abc import Generator, Iterable
 from typing import TypeVar
 
-from paceline.data.dealer import Dealer, Hand
-from paceline.data.moving import to_device
+from paceline.data.sharder import Dealer, Hand
 from paceline.data.source import Epoch, Reading
 from paceline.data.steps import checked_count
 from paceline.group import Group
 from paceline.group.group import link_of
+from paceline.tensors.nested import to_device
 
 T = TypeVar("T")
 

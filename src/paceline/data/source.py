@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import torch
 
-from paceline.group.randomness import Generators, derive_seed
+from paceline.tensors.rng import Generators, derive_seed
 
 Reading = Literal["all", "main", "own"]
 

@@ -7,13 +7,13 @@ from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from paceline.data.dealer import Dealer, Hand
-from paceline.data.moving import to_device
+from paceline.data.sharder import Dealer, Hand
 from paceline.data.source import Epoch, Place, Reading
 from paceline.data.streams import ONLY_ONCE, is_read_once
 from paceline.group import Group, PerProcess
 from paceline.group.group import link_of
-from paceline.group.randomness import checked_seed
+from paceline.tensors.nested import to_device
+from paceline.tensors.rng import checked_seed
 
 T = TypeVar("T")
 

@@ -20,7 +20,7 @@ from paceline.data.source import (
     set_epoch,
 )
 from paceline.data.workers import loader_like, workers_for
-from paceline.group.randomness import Generators, derive_seed
+from paceline.tensors.rng import Generators, derive_seed
 
 _END = object()
 ONLY_ONCE = (

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from paceline.data import Step
-from paceline.data.moving import map_tensors, to_device
 from paceline.engine.backend import Backend
 from paceline.engine.buffers import Buffers
 from paceline.engine.draws import Draws
@@ -19,7 +18,8 @@ from paceline.engine.optimizers import KnownParameters
 from paceline.engine.outcomes import Number, Result
 from paceline.engine.precision import LossScale
 from paceline.engine.tally import Tally
-from paceline.group.randomness import Generators, derive_seed
+from paceline.tensors.nested import map_tensors, to_device
+from paceline.tensors.rng import Generators, derive_seed
 
 
 @dataclass(slots=True)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from paceline.engine.roster import roster_of
-from paceline.group.link import Link
+from paceline.group.communicator import Link
 
 
 def norm_layers(model: nn.Module) -> list[_BatchNorm]:

@@ -8,7 +8,7 @@ from torch import nn
 
 from paceline.engine.batch_norm import RunningStatistics, norm_layers
 from paceline.engine.placing import follow_main
-from paceline.group.link import Link
+from paceline.group.communicator import Link
 
 _NORM_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
 _SHAPE_RULE = " (a saved buffer needs one shape on all processes; give a cache persistent=False)"

@@ -7,10 +7,10 @@ import xxhash
 from torch import Tensor
 
 from paceline.data import Step
-from paceline.data.moving import map_tensors
-from paceline.group.channel import as_bytes
 from paceline.group.grid import Grid
 from paceline.group.group import link_of
+from paceline.group.transport.base import as_bytes
+from paceline.tensors.nested import map_tensors
 
 
 class Companions:

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from paceline.engine.blocks import repeated_blocks
-from paceline.group.randomness import derive_seed
+from paceline.tensors.rng import derive_seed
 
 Forward = Callable[..., Any]
 Change = Callable[[], Callable[[], None]]  # Returns what undoes it.

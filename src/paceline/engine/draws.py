@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from paceline.group.randomness import derive_seed
+from paceline.tensors.rng import derive_seed
 
 
 class Draws:

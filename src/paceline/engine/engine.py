@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from paceline.data import Step
-from paceline.data.dealer import Dealer
+from paceline.data.sharder import Dealer
 from paceline.data.source import Reading
 from paceline.engine.accumulation import Accumulation
 from paceline.engine.backend import Setup

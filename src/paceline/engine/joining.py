@@ -4,13 +4,13 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from paceline.data.moving import to_device
 from paceline.engine.backend import Backend
 from paceline.engine.buffers import buffers_restored
 from paceline.engine.roster import Visit
 from paceline.group import OutOfStepError
-from paceline.group.diagnosis import processes
-from paceline.group.link import Link
+from paceline.group.communicator import Link
+from paceline.group.monitor.diagnosis import processes
+from paceline.tensors.nested import to_device
 
 NO_BATCH: Any = object()
 _ASKING = "a round in which some processes have no batch"

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from paceline.data.moving import map_tensors, named_fields
+from paceline.tensors.nested import map_tensors, named_fields
 
 
 @dataclass(frozen=True, slots=True)

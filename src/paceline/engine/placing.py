@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 
 from paceline.engine.optimizers import parameters_of
 from paceline.engine.unfilled import allocate
-from paceline.group.channel import as_bytes
-from paceline.group.link import Link
-from paceline.group.randomness import derive_seed
+from paceline.group.communicator import Link
+from paceline.group.transport.base import as_bytes
+from paceline.tensors.rng import derive_seed
 
 MESSAGE_BYTES = 1 << 25
 

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from paceline.data.dealer import Dealer
-from paceline.data.moving import to_device
 from paceline.data.one_pass import single_hands
+from paceline.data.sharder import Dealer
 from paceline.data.source import Epoch
 from paceline.engine.backend import Backend
 from paceline.engine.joining import NO_BATCH, take_turn
-from paceline.group.randomness import Generators, derive_seed
+from paceline.tensors.nested import to_device
+from paceline.tensors.rng import Generators, derive_seed
 
 
 def predictions(

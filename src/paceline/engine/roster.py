@@ -11,8 +11,8 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from torch import nn
 
-from paceline.group.link import Link
-from paceline.group.randomness import derive_seed
+from paceline.group.communicator import Link
+from paceline.tensors.rng import derive_seed
 
 
 class Sharded(Protocol):

@@ -11,7 +11,7 @@ from paceline.engine.precision import check_master_weights, check_precision
 from paceline.engine.strategies import Strategy
 from paceline.engine.unfilled import Unfilled, compute_unsaved
 from paceline.group.group import link_of
-from paceline.group.pieces import is_dtensor
+from paceline.tensors.sharded import is_dtensor
 
 
 def start_backend(strategy: Strategy, setup: Setup, **also_agreed: Any) -> Backend:

@@ -7,8 +7,8 @@ import torch
 
 from paceline.engine.outcomes import Later, Number
 from paceline.group import OutOfStepError
-from paceline.group.link import Link
-from paceline.group.randomness import derive_seed
+from paceline.group.communicator import Link
+from paceline.tensors.rng import derive_seed
 
 _SIGNATURES = 1 << 18  # Their squares add up exactly in float64, over 100,000 processes.
 

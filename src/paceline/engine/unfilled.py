@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from paceline.engine.rebinding import holders, rebinding
-from paceline.group.pieces import is_dtensor
+from paceline.tensors.sharded import is_dtensor
 
 _SHOWN = 5
 

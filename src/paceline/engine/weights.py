@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from paceline.group.link import Link
-from paceline.group.pieces import Pieces
+from paceline.group.communicator import Link
+from paceline.tensors.sharded import Pieces
 
 
 @torch.no_grad()

@@ -1,9 +1,9 @@
 """Find the other processes and talk to them."""
 
+from paceline.group.bootstrap.startup import init
 from paceline.group.group import Group
-from paceline.group.guard import OutOfStepError
-from paceline.group.per_process import PerProcess
-from paceline.group.randomness import seed
-from paceline.group.startup import init
+from paceline.group.monitor.flight_recorder import OutOfStepError
+from paceline.tensors.per_process import PerProcess
+from paceline.tensors.rng import seed
 
 __all__ = ["Group", "OutOfStepError", "PerProcess", "init", "seed"]

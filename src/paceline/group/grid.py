@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from paceline.group.group import Group, link_of
-from paceline.group.layout import partition
+from paceline.group.subgroups import partition
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from paceline.group import reduction
-from paceline.group.link import Link
+from paceline.group.communicator import Link
 from paceline.group.packing import pack, unpack
 
 if TYPE_CHECKING:

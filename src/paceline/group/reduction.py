@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.group.channel import Op
-from paceline.group.link import Link
+from paceline.group.communicator import Link
+from paceline.group.transport.base import Op
 
 _OPS = ("sum", "mean", "min", "max")
 _UNSENDABLE = (torch.int16, torch.uint16, torch.uint32)  # gloo and NCCL reduce none of these.

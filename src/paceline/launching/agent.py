@@ -15,8 +15,8 @@ from torch.distributed.elastic.agent.server.api import (
 )
 from torch.distributed.elastic.events.api import Event, EventSource
 
-from paceline.group.cluster import interface_variables, scheduler_placement
-from paceline.group.network import interface_towards
+from paceline.group.bootstrap.cluster import interface_variables, scheduler_placement
+from paceline.group.bootstrap.network import interface_towards
 from paceline.launching import variables
 from paceline.launching.job import Job
 from paceline.launching.machines import LaunchError, Machines

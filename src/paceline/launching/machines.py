@@ -21,9 +21,9 @@ from torch.distributed.elastic.rendezvous import (
     RendezvousStoreInfo,
 )
 
-from paceline.group.cluster import DEFAULT_PORT, LOOPBACK
-from paceline.group.diagnosis import spans
-from paceline.group.network import connect_store, serve_store, within
+from paceline.group.bootstrap.cluster import DEFAULT_PORT, LOOPBACK
+from paceline.group.bootstrap.network import connect_store, serve_store, within
+from paceline.group.monitor.diagnosis import spans
 from paceline.launching.bulletin import SILENCE_SECONDS, Bulletin, SharedBulletin
 from paceline.launching.job import Job
 

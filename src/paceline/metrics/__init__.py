@@ -1,7 +1,7 @@
 """Combine measurements over a process, a machine or the whole job."""
 
-from paceline.group.metric_states import Resumable
 from paceline.metrics.accumulators import Max, Mean, Min, Sum
 from paceline.metrics.computing import compute
+from paceline.tensors.metric_states import Resumable
 
 __all__ = ["Max", "Mean", "Min", "Resumable", "Sum", "compute"]

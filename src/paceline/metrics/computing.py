@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from paceline.group import Group
-from paceline.group import metric_states as states
 from paceline.group.group import link_of
 from paceline.metrics import accumulators
 from paceline.metrics.accumulators import Accumulator
+from paceline.tensors import metric_states as states
 
 
 def compute(group: Group, metrics: Mapping[str, Any]) -> dict[str, Any]:

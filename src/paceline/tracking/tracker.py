@@ -9,7 +9,7 @@ from typing import Any, Protocol, Self
 
 from paceline.group import Group
 from paceline.group.group import link_of
-from paceline.group.randomness import Generators
+from paceline.tensors.rng import Generators
 from paceline.tracking.values import Value, checked, hyperparameters, plain
 
 _SLOW_FAILURE_SECONDS = 1.0

@@ -14,7 +14,7 @@ from paceline.compat.reduction import reduction_of
 from paceline.compat.settings import AutocastKwargs
 from paceline.compat.unsupported import refusal
 from paceline.engine import gradients
-from paceline.group.pieces import is_dtensor
+from paceline.tensors.sharded import is_dtensor
 
 
 class Training(Preparing):

@@ -11,8 +11,8 @@ from paceline.engine.loading.files import Stored, stored_tensors
 from paceline.engine.loading.naming import sources_by_key
 from paceline.engine.unfilled import listed
 from paceline.engine.weights import fill, parts_of
-from paceline.group.link import Link
-from paceline.group.pieces import Pieces
+from paceline.group.communicator import Link
+from paceline.tensors.sharded import Pieces
 
 Targets = Mapping[str, Tensor | Pieces]
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from paceline.engine import optimizers
 from paceline.engine.backend import Backend
 from paceline.engine.weights import parts_of
-from paceline.group.link import Link
-from paceline.group.pieces import Pieces
+from paceline.group.communicator import Link
+from paceline.tensors.sharded import Pieces
 
 # torch's optimizers keep one of these for a parameter, not one for each element.
 _COUNTERS = ("step", "mu_product", "eta", "mu")

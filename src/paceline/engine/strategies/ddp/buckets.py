@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from paceline.engine.gradients import is_dense
-from paceline.group.channel import SumBuffer
+from paceline.group.transport.base import SumBuffer
 
 Allocate = Callable[[int, torch.dtype], SumBuffer]
 

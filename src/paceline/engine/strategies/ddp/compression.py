@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import nn
 
-from paceline.group.channel import Channel, SumBuffer, Wait
+from paceline.group.transport.base import Channel, SumBuffer, Wait
 
 Compression = Literal["bf16", "fp16"]
 

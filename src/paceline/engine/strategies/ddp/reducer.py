@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from paceline.engine.strategies.ddp.buckets import Allocate, Bucket, fill_buckets
-from paceline.group.channel import Wait
-from paceline.group.link import Link
+from paceline.group.communicator import Link
+from paceline.group.transport.base import Wait
 
 
 class Reducer:

@@ -15,7 +15,7 @@ from paceline.engine.outcomes import Number
 from paceline.engine.placing import place, start_from_main
 from paceline.engine.strategies.ddp.compression import allocate_compressed
 from paceline.engine.strategies.ddp.reducer import Reducer
-from paceline.group.channel import SumBuffer
+from paceline.group.transport.base import SumBuffer
 
 if TYPE_CHECKING:
     from paceline.engine.strategies.ddp import DDP

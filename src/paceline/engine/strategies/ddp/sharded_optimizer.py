@@ -18,8 +18,8 @@ from paceline.engine.strategies.ddp.buckets import fill_buckets
 from paceline.engine.strategies.ddp.replicated import Replicated
 from paceline.engine.strategies.ddp.shares import SavedShare, Share, exchange
 from paceline.engine.strategies.elementwise import TORCH_KINDS, works_by_element
-from paceline.group.link import Link
-from paceline.group.pieces import Pieces
+from paceline.group.communicator import Link
+from paceline.tensors.sharded import Pieces
 
 if TYPE_CHECKING:
     from paceline.engine.strategies.ddp import DDP

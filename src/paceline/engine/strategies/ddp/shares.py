@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from paceline.engine.gradients import is_dense
-from paceline.group.channel import Channel
-from paceline.group.pieces import Pieces
+from paceline.group.transport.base import Channel
+from paceline.tensors.sharded import Pieces
 
 _ALIGNMENT = 16  # Elements. Fused optimizers are slower on a tensor that is not aligned.
 

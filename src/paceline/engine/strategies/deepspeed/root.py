@@ -12,8 +12,8 @@ from torch import nn
 
 from paceline.engine.roster import roster_of
 from paceline.engine.strategies.deepspeed.library import Holder, device_named
-from paceline.group.link import Link
-from paceline.group.randomness import derive_seed
+from paceline.group.communicator import Link
+from paceline.tensors.rng import derive_seed
 
 
 class Root:

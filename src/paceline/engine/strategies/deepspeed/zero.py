@@ -22,7 +22,7 @@ from paceline.engine.strategies.deepspeed.config import weights_dtype
 from paceline.engine.strategies.deepspeed.library import Holder, initialize, is_partitioned
 from paceline.engine.strategies.parted import Parted, Renamed, own_state
 from paceline.engine.unfilled import allocate
-from paceline.group.pieces import Pieces
+from paceline.tensors.sharded import Pieces
 
 
 class Fragment(NamedTuple):

@@ -16,7 +16,7 @@ from paceline.engine.unfilled import allocate
 from paceline.group import Group
 from paceline.group.grid import axes_of, mesh_of
 from paceline.group.group import link_of
-from paceline.group.pieces import is_dtensor
+from paceline.tensors.sharded import is_dtensor
 
 if TYPE_CHECKING:
     from paceline.engine.strategies.fsdp import FSDP

@@ -12,10 +12,10 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from paceline.data.moving import map_tensors
 from paceline.engine.roster import roster_of
 from paceline.engine.strategies.fsdp.internals import Internals, in_backward
-from paceline.group.link import Link
+from paceline.group.communicator import Link
+from paceline.tensors.nested import map_tensors
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -18,7 +18,7 @@ from paceline.engine.strategies.megatron.checking import configs_of
 from paceline.engine.strategies.megatron.library import reseed
 from paceline.engine.strategies.parted import Parted
 from paceline.group.group import link_of
-from paceline.group.pieces import Pieces
+from paceline.tensors.sharded import Pieces
 
 T = TypeVar("T")
 

@@ -8,12 +8,12 @@ import torch
 import torch.distributed as dist
 
 from paceline.group import devices
-from paceline.group.channel import TRANSPORT_GRACE
-from paceline.group.cluster import find_placement, launcher_machine
-from paceline.group.connection import Connection
+from paceline.group.bootstrap.cluster import find_placement, launcher_machine
+from paceline.group.bootstrap.rendezvous import open_store
+from paceline.group.context import Connection
 from paceline.group.group import Group, link_of
-from paceline.group.layout import build_world
-from paceline.group.rendezvous import open_store
+from paceline.group.subgroups import build_world
+from paceline.group.transport.base import TRANSPORT_GRACE
 
 
 class _Default(int):

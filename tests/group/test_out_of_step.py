@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from paceline import OutOfStepError
-from paceline.group import watchdog
 from paceline.group.group import link_of
+from paceline.group.monitor import watchdog
 from paceline.launching import pickling
 from tests import harness
 

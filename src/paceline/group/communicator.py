@@ -9,11 +9,11 @@ from typing import Any
 import torch
 import xxhash
 
-from paceline.group.channel import Channel
-from paceline.group.connection import Connection
-from paceline.group.diagnosis import RULE, describe_calls
-from paceline.group.guard import Call, Guard, Guarded, OutOfStepError
+from paceline.group.context import Connection
+from paceline.group.monitor.diagnosis import RULE, describe_calls
+from paceline.group.monitor.flight_recorder import Call, Guard, Guarded, OutOfStepError
 from paceline.group.packing import pack, unpack
+from paceline.group.transport.base import Channel
 
 _LOOP_ADVICE = (
     "Processes run a `shard` or `predict` loop different numbers of times, so they cannot make a "

@@ -16,8 +16,8 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from paceline.group.diagnosis import Account, describe_wait, find_fault, spans, whereabouts
-from paceline.group.guard import Guard, OutOfStepError, user_line
+from paceline.group.monitor.diagnosis import Account, describe_wait, find_fault, spans, whereabouts
+from paceline.group.monitor.flight_recorder import Guard, OutOfStepError, user_line
 
 logger = logging.getLogger("paceline")
 

@@ -11,11 +11,16 @@ from weakref import WeakSet
 import torch
 import torch.distributed as dist
 
-from paceline.group.channel import TRANSPORT_GRACE, Channel, TorchChannel, break_process_groups
 from paceline.group.devices import default_backend
-from paceline.group.guard import Guard
-from paceline.group.shared_memory import open_shared_channel
-from paceline.group.watchdog import Watchdog
+from paceline.group.monitor.flight_recorder import Guard
+from paceline.group.monitor.watchdog import Watchdog
+from paceline.group.transport.base import (
+    TRANSPORT_GRACE,
+    Channel,
+    TorchChannel,
+    break_process_groups,
+)
+from paceline.group.transport.shared_memory import open_shared_channel
 
 T = TypeVar("T")
 

@@ -15,7 +15,7 @@ from typing import TypeVar
 
 import torch.distributed as dist
 
-from paceline.group.cluster import LOOPBACK
+from paceline.group.bootstrap.cluster import LOOPBACK
 
 T = TypeVar("T")
 

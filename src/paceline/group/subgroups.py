@@ -5,11 +5,11 @@ from typing import cast
 
 import torch.distributed as dist
 
-from paceline.group.channel import TorchChannel
-from paceline.group.connection import Connection
+from paceline.group.communicator import Link
+from paceline.group.context import Connection
 from paceline.group.group import Group, link_of
-from paceline.group.guard import Guard
-from paceline.group.link import Link
+from paceline.group.monitor.flight_recorder import Guard
+from paceline.group.transport.base import TorchChannel
 
 
 def build_world(connection: Connection, machines: list[list[int]]) -> Group:

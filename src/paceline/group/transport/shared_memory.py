@@ -17,8 +17,8 @@ from datetime import timedelta
 import torch
 from torch import Tensor
 
-from paceline.group.channel import Channel, Op, SumBuffer, Wait, as_bytes
-from paceline.group.signals import Signals
+from paceline.group.transport.base import Channel, Op, SumBuffer, Wait, as_bytes
+from paceline.group.transport.signals import Signals
 
 Rows = tuple[Tensor, ...]
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Self
 
-from paceline.group.guard import Call
+from paceline.group.monitor.flight_recorder import Call
 
 RULE = "Every process must make the same calls, in the same order."
 _MOST_LINES = 12

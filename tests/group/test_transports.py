@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from paceline.group.channel import TorchChannel, is_transport_error
 from paceline.group.group import link_of
-from paceline.group.shared_memory import SharedChannel, open_shared_channel
+from paceline.group.transport.base import TorchChannel, is_transport_error
+from paceline.group.transport.shared_memory import SharedChannel, open_shared_channel
 from tests.harness import attempt, run
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="shared memory needs Linux")

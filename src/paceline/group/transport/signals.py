@@ -8,7 +8,7 @@ import time
 from datetime import timedelta
 from weakref import WeakSet
 
-from paceline.group.channel import ChannelError
+from paceline.group.transport.base import ChannelError
 
 _TOKEN = struct.Struct("q")
 _CREDENTIALS = struct.Struct("iII")

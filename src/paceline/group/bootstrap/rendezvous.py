@@ -12,9 +12,9 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from paceline.group import network
-from paceline.group.cluster import Placement, use_interface
-from paceline.group.diagnosis import processes
+from paceline.group.bootstrap import network
+from paceline.group.bootstrap.cluster import Placement, use_interface
+from paceline.group.monitor.diagnosis import processes
 
 _ALL_HERE = "all here"
 _servers: list[dist.Store] = []  # A store's server stops when it is collected.

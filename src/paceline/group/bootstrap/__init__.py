@@ -1,0 +1,1 @@
+"""Find the other ranks, whichever launcher started them, and connect to them."""

@@ -1,0 +1,1 @@
+"""Turn a hang into an error that says where each rank is."""

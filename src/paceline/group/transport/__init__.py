@@ -1,0 +1,1 @@
+"""Carry tensors between ranks: through torch.distributed, or through shared memory."""
