@@ -17,11 +17,6 @@ if _TYPE_CHECKING:
     from paceline.engine import Result as Result
     from paceline.engine import Update as Update
     from paceline.engine import count_samples as count_samples
-    from paceline.engine.strategies import DDP as DDP
-    from paceline.engine.strategies import FSDP as FSDP
-    from paceline.engine.strategies import DeepSpeed as DeepSpeed
-    from paceline.engine.strategies import Megatron as Megatron
-    from paceline.engine.strategies import Strategy as Strategy
     from paceline.group import Group as Group
     from paceline.group import OutOfStepError as OutOfStepError
     from paceline.group import PerProcess as PerProcess
@@ -30,6 +25,11 @@ if _TYPE_CHECKING:
     from paceline.group.grid import Grid as Grid
     from paceline.launching import Stop as Stop
     from paceline.launching import launch as launch
+    from paceline.parallel import DDP as DDP
+    from paceline.parallel import FSDP as FSDP
+    from paceline.parallel import DeepSpeed as DeepSpeed
+    from paceline.parallel import Megatron as Megatron
+    from paceline.parallel import Strategy as Strategy
     from paceline.runner import Runner as Runner
 
 # Names load on first use, so that `import paceline` imports no torch.

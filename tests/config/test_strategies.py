@@ -8,7 +8,7 @@ import pytest
 
 import paceline
 from paceline import config
-from paceline.engine.precision import Precision
+from paceline.model.precision import Precision
 
 REQUIRED = {"DeepSpeed": {"config": {"zero_optimization": {"stage": 2}}}}
 FLAGS = ["--folder", "runs", "--batches_per_step", "2"]

@@ -13,8 +13,8 @@ from torch import nn
 import paceline
 from paceline import DDP, FSDP, Engine, Loss
 from paceline.engine.loss import count_samples
-from paceline.engine.precision import check_precision
-from paceline.engine.updating import MOST_SKIPS
+from paceline.model.precision import check_precision
+from paceline.optim.update import MOST_SKIPS
 from tests.engine.test_exactness import both, energy, features, generator, steps_of
 from tests.harness import distributed
 from tests.reference import WIDTH, Block, assert_same, seeded

@@ -12,8 +12,8 @@ import torch
 
 import paceline
 from paceline import DDP, FSDP
-from paceline.engine.updating import MOST_SKIPS
 from paceline.group.group import link_of
+from paceline.optim.update import MOST_SKIPS
 from tests.conformance import Run, Subject, batches_of, reference
 from tests.engine.test_exactness import features
 from tests.engine.test_habits import Centred, start
@@ -32,7 +32,7 @@ def read_late(engine):
     norm = engine._backend.grad_norm
     engine._backend.grad_norm = lambda: torch.as_tensor(norm(), dtype=torch.float64)
     engine._accumulation.tally._reads_late = True
-    return mock.patch("paceline.engine.stepping.skips_on_device", return_value=True)
+    return mock.patch("paceline.optim.step.skips_on_device", return_value=True)
 
 
 @pytest.mark.parametrize("strategy", [DDP(), FSDP()], ids=["ddp", "fsdp"])

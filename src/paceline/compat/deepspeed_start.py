@@ -19,7 +19,7 @@ from paceline.compat.deepspeed_plugin import DeepSpeedPlugin, DummyOptim, DummyS
 from paceline.compat.loaders import DataLoaderShard
 from paceline.compat.optimizers import DeepSpeedOptimizerWrapper, DeepSpeedSchedulerWrapper
 from paceline.compat.reduction import fetch_idle_before
-from paceline.engine.strategies.deepspeed.library import connect, device_named
+from paceline.parallel.deepspeed.library import connect, device_named
 
 if TYPE_CHECKING:
     from paceline.compat.accelerator.core import Core

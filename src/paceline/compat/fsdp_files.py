@@ -13,7 +13,7 @@ from torch.nn.modules.module import _IncompatibleKeys
 from paceline.checkpoint import Checkpoints
 from paceline.compat import constants, rounds
 from paceline.compat.inspection import is_peft_model
-from paceline.engine import optimizers
+from paceline.optim import optimizers
 from paceline.tensors.rng import Generators
 
 Folder = str | os.PathLike[str]

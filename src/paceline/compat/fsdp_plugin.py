@@ -12,9 +12,9 @@ from torch import nn
 from paceline.compat import constants, environment
 from paceline.compat.settings import ParallelismConfig
 from paceline.compat.unsupported import refusal
-from paceline.engine.precision import COMPUTE_DTYPES
-from paceline.engine.rebinding import holders
-from paceline.engine.strategies import FSDP
+from paceline.model.parameters import holders
+from paceline.model.precision import COMPUTE_DTYPES
+from paceline.parallel import FSDP
 
 # Over how many processes each shards, and whether it frees a unit after its forward pass.
 _SHARDINGS: dict[str, tuple[Any, bool]] = {

@@ -24,15 +24,15 @@ from paceline.compat.settings import (
 )
 from paceline.compat.structures import convert_to_fp32
 from paceline.compat.unsupported import refusal
-from paceline.engine.backend import Backend, Setup
-from paceline.engine.blocks import repeated_blocks
-from paceline.engine.optimizers import parameters_of
-from paceline.engine.placing import follow_main
-from paceline.engine.precision import COMPUTE_DTYPES
-from paceline.engine.rebinding import rebinding
-from paceline.engine.starting import start_backend
-from paceline.engine.strategies import DDP, FSDP, Strategy
-from paceline.engine.unfilled import allocate
+from paceline.model.blocks import repeated_blocks
+from paceline.model.meta_init import allocate
+from paceline.model.parameters import rebinding
+from paceline.model.placement import follow_main
+from paceline.model.precision import COMPUTE_DTYPES
+from paceline.optim.optimizers import parameters_of
+from paceline.parallel import DDP, FSDP, Strategy
+from paceline.parallel.backend import Backend, Setup
+from paceline.parallel.start import start_backend
 from paceline.tensors.sharded import is_dtensor
 
 OnForward = Callable[[Reduction], None]

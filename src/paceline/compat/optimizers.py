@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from paceline.compat import rounds
 from paceline.compat.state import GradientState
-from paceline.engine.stepping import match_layouts
+from paceline.optim.step import match_layouts
 
 
 class AcceleratedOptimizer(Optimizer):

@@ -16,9 +16,9 @@ from torch.utils.hooks import RemovableHandle
 
 from paceline.compat import rounds
 from paceline.compat.structures import leaves
-from paceline.engine import gradients
-from paceline.engine.backend import Backend
-from paceline.engine.placing import follow_main, saved_buffers
+from paceline.model.placement import follow_main, saved_buffers
+from paceline.optim import gradients
+from paceline.parallel.backend import Backend
 from paceline.tensors.nested import named_fields
 from paceline.tensors.sharded import is_dtensor
 

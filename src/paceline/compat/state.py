@@ -21,10 +21,10 @@ from paceline.compat.settings import (
     TorchDynamoPlugin,
 )
 from paceline.compat.unsupported import refusal
-from paceline.engine.strategies.deepspeed.library import connect as connect_deepspeed
 from paceline.group import Group, init
 from paceline.group.bootstrap.startup import started_world
 from paceline.group.group import link_of
+from paceline.parallel.deepspeed.library import connect as connect_deepspeed
 
 _TIMEOUT = timedelta(minutes=30)
 

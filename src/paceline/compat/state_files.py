@@ -9,7 +9,7 @@ from paceline.compat import constants, deepspeed_start, files, fsdp_files, gener
 from paceline.compat.inspection import extract_model_from_parallel
 from paceline.compat.models import under_fsdp
 from paceline.compat.optimizers import DeepSpeedOptimizerWrapper, DeepSpeedSchedulerWrapper
-from paceline.engine.optimizers import parameters_of
+from paceline.optim.optimizers import parameters_of
 
 if TYPE_CHECKING:
     from paceline.compat.accelerator.core import Core

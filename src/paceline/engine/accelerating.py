@@ -1,9 +1,9 @@
 """`precision="fp8"` and `compile=True`, which change how a model computes and not what it holds."""
 
-from paceline.engine.backend import Setup
-from paceline.engine.compiling import check_compilable, compile_blocks
-from paceline.engine.float8 import convert_to_float8
-from paceline.engine.precision import FLOAT8
+from paceline.model.compile import check_compilable, compile_blocks
+from paceline.model.float8 import convert_to_float8
+from paceline.model.precision import FLOAT8
+from paceline.parallel.backend import Setup
 
 
 def accelerate(setup: Setup) -> None:

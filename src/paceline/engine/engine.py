@@ -12,21 +12,21 @@ from torch.optim.lr_scheduler import LRScheduler
 from paceline.data import Step
 from paceline.data.sharder import Dealer
 from paceline.data.source import Reading
-from paceline.engine.accumulation import Accumulation
-from paceline.engine.backend import Setup
-from paceline.engine.companions import Companions
-from paceline.engine.draws import Draws
-from paceline.engine.loading import Unmatched
+from paceline.engine.input_check import Companions
 from paceline.engine.loss import Loss
 from paceline.engine.outcomes import Result, Update
-from paceline.engine.precision import LossScale, Precision
-from paceline.engine.prediction import predictions
-from paceline.engine.starting import start_backend
+from paceline.engine.predict import predictions
+from paceline.engine.rng_tracker import Draws
 from paceline.engine.state import State
-from paceline.engine.strategies import DDP, Strategy
-from paceline.engine.updating import Updating, check_clip_norm, check_schedulers
+from paceline.engine.step import Accumulation
 from paceline.group import Group
 from paceline.group.grid import Grid
+from paceline.model.loading import Unmatched
+from paceline.model.precision import LossScale, Precision
+from paceline.optim.update import Updating, check_clip_norm, check_schedulers
+from paceline.parallel import DDP, Strategy
+from paceline.parallel.backend import Setup
+from paceline.parallel.start import start_backend
 
 B = TypeVar("B")
 T = TypeVar("T")

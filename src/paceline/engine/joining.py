@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from paceline.engine.backend import Backend
-from paceline.engine.buffers import buffers_restored
-from paceline.engine.roster import Visit
 from paceline.group import OutOfStepError
 from paceline.group.communicator import Link
 from paceline.group.monitor.diagnosis import processes
+from paceline.model.buffers import buffers_restored
+from paceline.parallel.backend import Backend
+from paceline.parallel.registry import Visit
 from paceline.tensors.nested import to_device
 
 NO_BATCH: Any = object()

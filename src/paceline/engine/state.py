@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from paceline.engine.accumulation import Accumulation
-from paceline.engine.backend import Backend
-from paceline.engine.draws import Draws
-from paceline.engine.precision import LossScale
+from paceline.engine.rng_tracker import Draws
+from paceline.engine.step import Accumulation
+from paceline.model.precision import LossScale
+from paceline.parallel.backend import Backend
 
 _MOST_LINES = 8
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_model
 
 import paceline
 from paceline.cli import export
-from paceline.engine.strategies.deepspeed.library import connect
+from paceline.parallel.deepspeed.library import connect
 from tests.conformance import Run, batches_of, reference, resuming
 from tests.harness import distributed, run
 from tests.integration.large.deepspeed_cases import LIMIT, OFFLOAD, subject, zero

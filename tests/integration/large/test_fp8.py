@@ -8,7 +8,7 @@ from torch import nn
 
 import paceline
 from paceline import DDP, FSDP
-from paceline.engine import precision
+from paceline.model import precision
 from tests.harness import distributed
 from tests.reference import Block, assert_same, seeded, windows
 

@@ -5,9 +5,9 @@ import torch
 
 from paceline import DDP, FSDP, Checkpoints
 from tests.conformance import CHECKS, Run, Subject, batches_of, clipping, reference
-from tests.engine.test_tensor import BLOCKS, PLAN
-from tests.engine.test_weights import OnMeta, assert_trains_as_plain, write
 from tests.harness import distributed
+from tests.model.test_weights import OnMeta, assert_trains_as_plain, write
+from tests.parallel.test_tensor import BLOCKS, PLAN
 from tests.reference import windows
 
 

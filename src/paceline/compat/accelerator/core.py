@@ -33,7 +33,7 @@ from paceline.compat.settings import (
 )
 from paceline.compat.state import AcceleratorState, GradientState
 from paceline.compat.unsupported import refusal
-from paceline.engine.precision import check_precision
+from paceline.model.precision import check_precision
 
 Handler = TypeVar("Handler", bound=KwargsHandler)
 

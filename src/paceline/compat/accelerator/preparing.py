@@ -17,8 +17,8 @@ from paceline.compat.inspection import extract_model_from_parallel
 from paceline.compat.optimizers import AcceleratedOptimizer, AcceleratedScheduler
 from paceline.compat.reduction import Reduction, reduction_of
 from paceline.compat.replicated import Replicated
-from paceline.engine.optimizers import choose_fastest
-from paceline.engine.strategies import DDP
+from paceline.optim.optimizers import choose_fastest
+from paceline.parallel import DDP
 
 
 class Preparing(Core):

@@ -13,7 +13,7 @@ from paceline.compat.accelerator.preparing import Preparing
 from paceline.compat.reduction import reduction_of
 from paceline.compat.settings import AutocastKwargs
 from paceline.compat.unsupported import refusal
-from paceline.engine import gradients
+from paceline.optim import gradients
 from paceline.tensors.sharded import is_dtensor
 
 

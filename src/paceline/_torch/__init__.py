@@ -1,0 +1,1 @@
+"""Every risky use of torch's private API."""

@@ -1,0 +1,73 @@
+"""`Engine.predict`: a function of each batch, in eval mode and without gradients."""
+
+import contextlib
+from collections.abc import Callable, Generator
+from typing import Any
+
+import torch
+from torch import nn
+
+from paceline.data.one_pass import single_hands
+from paceline.data.sharder import Dealer
+from paceline.data.source import Epoch
+from paceline.engine.joining import NO_BATCH, take_turn
+from paceline.parallel.backend import Backend
+from paceline.tensors.nested import to_device
+from paceline.tensors.rng import Generators, derive_seed
+
+
+def predictions(
+    backend: Backend, function: Callable[[Any], Any], dealer: Dealer, seed: int, loop: int
+) -> Generator[Any, None, None]:
+    """Modes, generators and autocast are set for each batch alone, never across a `yield`."""
+    link, roster = backend.link, backend.roster
+    generators, evaluating = Generators(backend.device), _EvalMode(backend.model)
+    sharded, number, trace = roster.has_sharded, link.rank, 0
+    for hand in single_hands(dealer, backend.group, Epoch(seed, None), in_step=sharded):
+        rounds = max(hand.counts) if sharded else len(hand.batches)
+        for round in range(rounds):
+            real = round < len(hand.batches)
+            batch = to_device(hand.batches[round], backend.device) if real else NO_BATCH
+            guard = link.guarded("predict") if sharded else contextlib.nullcontext()
+            outer, roster.trace = roster.trace, trace
+            with guard, torch.no_grad(), evaluating, generators:
+                generators.seed(derive_seed(seed, number))
+                with take_turn(backend, function, batch, round >= min(hand.counts)) as turn:
+                    pass
+            trace, roster.trace = roster.trace, outer
+            if real and turn is not None:
+                number += link.size
+                with link.inside_loop(loop):
+                    yield turn.returned
+    if trace:
+        link.barrier(f"predict through the sharded units {trace:x}")
+
+
+class _EvalMode:
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._modules = list(model.modules())
+        # Some modules do work when their mode changes. For the rest, the flag is all there is.
+        self._special = [one for one in self._modules if type(one).train is not nn.Module.train]
+        self._was: list[bool] = []
+
+    def __enter__(self) -> None:
+        self._was = [module.training for module in self._modules]
+        if self._special:
+            self._model.eval()
+        else:
+            self._set([False] * len(self._modules))
+
+    def __exit__(self, *_: object) -> None:
+        if self._special:
+            was = dict(zip(self._modules, self._was, strict=True))
+            for module in self._special:  # Outer ones come first, so inner ones have the last word.
+                module.train(was[module])
+        self._set(self._was)
+
+    def _set(self, modes: list[bool]) -> None:
+        for module, mode in zip(self._modules, modes, strict=True):
+            if isinstance(module, torch.jit.ScriptModule):
+                module.training = mode
+            else:
+                module.__dict__["training"] = mode

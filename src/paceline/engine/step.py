@@ -1,0 +1,180 @@
+"""`Engine.backward`: the gradient of the weighted mean over a whole step."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline.data import Step
+from paceline.engine.joining import NO_BATCH, Turn, take_turn
+from paceline.engine.loss import read_loss
+from paceline.engine.outcomes import Number, Result
+from paceline.engine.rng_tracker import Draws
+from paceline.engine.tally import Tally
+from paceline.model.buffers import Buffers
+from paceline.model.precision import LossScale
+from paceline.optim.optimizers import KnownParameters
+from paceline.parallel.backend import Backend
+from paceline.tensors.nested import map_tensors, to_device
+from paceline.tensors.rng import Generators, derive_seed
+
+
+@dataclass(slots=True)
+class _Sums:
+    """Over this process's batches."""
+
+    loss: Number = 0.0
+    weight: float = 0.0
+    outputs: list[Any] = field(default_factory=list)
+
+
+class Accumulation:
+    """The step's total weight is known only once gradients are summed, so it divides them then.
+
+    Attributes:
+        unit: the weight that a step is expected to have, found in the first one. Dividing by it
+            beforehand keeps fp16 in range, and saves the later division wherever it is right.
+    """
+
+    def __init__(self, backend: Backend, draws: Draws, loss_scale: LossScale | None) -> None:
+        self.unit: float | None = None
+        self._backend = backend
+        self._link = link = backend.link
+        self._draws = draws
+        self._loss_scale = loss_scale
+        self._generators = Generators(backend.device)
+        self.tally = Tally(link)
+        parameters = [*backend.parameters, *backend.model.parameters()]  # They differ under ZeRO.
+        self._known = KnownParameters(parameters, backend.optimizers)
+        self._buffers = Buffers(link, backend.model) if link.size > 1 else None
+
+    def run(self, loss_fn: Callable[[Any], Any], step: Step[Any] | Sequence[Any]) -> Result:
+        backend, link, roster = self._backend, self._link, self._backend.roster
+        what = f"backward of step {step.index}" if isinstance(step, Step) else "backward"
+        self._known.check()
+        batches, counts, seed = self._dealt(step)
+        seed = self._draws.next_backward(seed)
+        sums, rounds, roster.trace = _Sums(), max(counts), 0
+        backend.begin()
+        try:
+            # Only a sharded model makes a process wait before the gradients are summed.
+            with link.guarded(what) if roster.has_sharded else _UNGUARDED, self._generators:
+                if self._buffers is not None:
+                    self._buffers.statistics.begin()
+                for round in range(rounds):
+                    self._generators.seed(derive_seed(seed, round * link.size + link.rank))
+                    batch = batches[round] if round < len(batches) else NO_BATCH
+                    witness = self._has_gradient() if round else None
+                    with take_turn(backend, loss_fn, batch, round >= min(counts)) as turn:
+                        if witness is not None and witness.grad is None:
+                            raise RuntimeError(_CLEARED)
+                        self._add(turn, batch, round, counts, sums)
+            with link.guarded(f"the gradient reduction in {what}"):
+                backend.wait()
+                call = f"{what} (the engine's call {self._draws.backward_calls})"
+                call += f" through the sharded units {roster.trace:x}" * bool(roster.trace)
+                changes = self._buffers.changes() if self._buffers is not None else ""
+                loss, weight, used = self.tally.add_up(
+                    call + changes, sums.loss, sums.weight, backend.used()
+                )
+                if changes:  # NCCL does not notice messages of different sizes.
+                    self.tally.catch_up()
+                divisor = _nonzero(weight)
+                backend.finish((self.unit or 1.0) / (divisor * self._scale()), used)
+                if self._buffers is not None:
+                    self._buffers.agree(rounds)
+        except BaseException:
+            backend.abandon()
+            raise
+        return Result(loss / divisor, weight, sums.outputs)
+
+    def _add(
+        self, turn: Turn | None, batch: Any, round: int, counts: list[int], sums: _Sums
+    ) -> None:
+        backend = self._backend
+        value, weight = None, 0.0
+        if turn is not None and turn.real:
+            value, weight, output = read_loss(turn.returned, batch)
+            if weight and not value.requires_grad:
+                raise ValueError(
+                    "The loss does not depend on any trainable parameter. Check that it is not "
+                    "detached or computed under no_grad; for a batch to ignore, give it weight=0."
+                )
+            if output is not None:
+                sums.outputs.append(map_tensors(_detached, output))
+        elif turn is not None:
+            value = getattr(turn.returned, "value", turn.returned)
+        if self.unit is None:
+            self._find_unit(weight, sum(counts))
+        sync = backend.sync_each_batch or round == max(counts) - 1
+        if value is not None and weight:
+            backend.backward(value, weight / (self.unit or 1.0) * self._scale(), sync=sync)
+            sums.loss = sums.loss + _number(value) * weight
+            sums.weight += weight
+        elif value is not None and turn is not None and turn.sharded:
+            backend.backward_in_vain(value, sync=sync)
+        else:
+            backend.backward(None, 0.0, sync=sync)
+        if self._buffers is not None and turn is not None and turn.real:
+            self._buffers.statistics.note(round)
+
+    def _has_gradient(self) -> Tensor | None:
+        return next((one for one in self._backend.parameters if one.grad is not None), None)
+
+    def _find_unit(self, weight: float, count: int) -> None:
+        """From the run's first batch that has weight, which is the same on any process count."""
+        first = next(filter(None, self._link.all_gather("the first backward", weight)), None)
+        self.unit = first and first * count
+
+    def _scale(self) -> Number:
+        return 1.0 if self._loss_scale is None else self._loss_scale.value
+
+    def _dealt(self, step: Any) -> tuple[Sequence[Any], list[int], int | None]:
+        """This process's batches, how many each process has, and the seed that came with them."""
+        link = self._link
+        if isinstance(step, Step):
+            ranks, counts, seed = step._deal
+            if ranks != link.ranks:
+                raise ValueError(
+                    f"These Steps are dealt over processes {ranks}, but this Engine works over "
+                    f"{link.ranks}. Give both the same group."
+                )
+            if len(step.batches) != counts[link.rank]:
+                raise ValueError(
+                    f"Step {step.index} was dealt with {counts[link.rank]} batches here and now "
+                    f"has {len(step.batches)}. To change their number, pass a plain list."
+                )
+            return step.batches, counts, seed
+        if not isinstance(step, list | tuple):
+            raise TypeError(
+                f"backward takes a Step or a list of batches, not a {type(step).__name__}. "
+                "For one batch, pass [batch]."
+            )
+        counts = link.all_gather(f"backward (call {self._draws.backward_calls + 1})", len(step))
+        if not any(counts):
+            raise ValueError("backward got no batch on any process. A step needs at least one.")
+        return [to_device(batch, self._backend.device) for batch in step], counts, None
+
+
+_UNGUARDED = contextlib.nullcontext()
+_CLEARED = (
+    "The loss function cleared the gradients, and with them this step's earlier batches. Leave "
+    "zero_grad() out: engine.step() clears them. For an input's gradient, use torch.autograd.grad."
+)
+
+
+def _number(value: Tensor) -> Number:
+    if value.is_cpu:
+        return float(value.item())
+    return value.detach().to(torch.float32 if value.is_mps else torch.float64)
+
+
+def _nonzero(weight: Number) -> Number:
+    return torch.where(weight > 0, weight, 1.0) if isinstance(weight, Tensor) else weight or 1.0
+
+
+def _detached(part: Any) -> Any:
+    return part.detach() if isinstance(part, Tensor) else part

@@ -1,0 +1,1 @@
+"""What is done to a module, on any number of ranks."""

@@ -1,0 +1,90 @@
+"""Activation checkpointing, in place: the model keeps its modules and its keys."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from paceline.model.blocks import transformers_models
+from paceline.model.placement import saved_buffers
+
+
+def check_recomputable(model: nn.Module, units: list[nn.Module]) -> None:
+    if not (units or _recomputing_by_themselves(model)):
+        raise ValueError(
+            f"activation_checkpointing=True, but this {type(model).__name__} repeats no block. "
+            "Name the modules to recompute in `units`."
+        )
+
+
+def recompute_activations(model: nn.Module, units: list[nn.Module]) -> None:
+    """Of the outermost units. transformers does its own layers, whose caches need care."""
+    covered: set[nn.Module] = set()
+    for inner in _recomputing_by_themselves(model):
+        enable = getattr(inner, "activation_checkpointing_enable", None)
+        (enable or inner.gradient_checkpointing_enable)({"use_reentrant": False})
+        covered.update(inner.modules())
+    for unit in reversed(units):
+        if unit not in covered and not isinstance(unit.forward, _Recomputed):
+            unit.forward = _Recomputed(unit)
+        covered.update(unit.modules())
+
+
+def _recomputing_by_themselves(model: nn.Module) -> list[Any]:
+    found = (inner for _, inner in transformers_models(model))
+    return [inner for inner in found if inner.supports_gradient_checkpointing]
+
+
+class _Recomputed:
+    def __init__(self, module: nn.Module) -> None:
+        self.__wrapped__ = module.forward  # By this name, `inspect.signature` finds it.
+        self._buffers = [
+            (module.get_submodule(path), name)
+            for path, _, name in (key.rpartition(".") for key, _ in saved_buffers(module))
+        ]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return self.__wrapped__(*args, **kwargs)
+        count, names = len(args), list(kwargs)
+
+        # By position, since only there does torch look for the device whose generator to rewind.
+        def forward(*values: Any) -> Any:
+            return self.__wrapped__(
+                *values[:count], **dict(zip(names, values[count:], strict=True))
+            )
+
+        options: dict[str, Any] = {}
+        if self._buffers:
+            found = [getattr(module, name).clone() for module, name in self._buffers]
+            again = functools.partial(self._buffers_as, found)
+            options["context_fn"] = lambda: (contextlib.nullcontext(), _Reusable(again))
+        return checkpoint(forward, *args, *kwargs.values(), use_reentrant=False, **options)
+
+    @contextlib.contextmanager
+    def _buffers_as(self, found: list[Tensor]) -> Iterator[None]:
+        """The second run sees what the first saw, and BatchNorm counts the batch once."""
+        live = [module._buffers[name] for module, name in self._buffers]
+        for (module, name), buffer in zip(self._buffers, found, strict=True):
+            module._buffers[name] = buffer.clone()
+        try:
+            yield
+        finally:
+            for (module, name), kept in zip(self._buffers, live, strict=True):
+                module._buffers[name] = kept
+
+
+class _Reusable(contextlib.ExitStack):
+    """Each backward pass through a graph recomputes it, as under a gradient penalty."""
+
+    def __init__(self, make: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+        super().__init__()
+        self._make = make
+
+    def __enter__(self) -> "_Reusable":
+        self.enter_context(self._make())
+        return self

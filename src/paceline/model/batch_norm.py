@@ -1,0 +1,163 @@
+"""BatchNorm's running statistics, as one process would have left them.
+
+Each batch turns a statistic r into a*r + b, where a follows from the momentum and the number of
+times that the layer ran. Every process notes its own batches' a and b; put in the step's order,
+the maps compose into one sum.
+"""
+
+import itertools
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from paceline.group.communicator import Link
+from paceline.parallel.registry import roster_of
+
+
+def norm_layers(model: nn.Module) -> list[_BatchNorm]:
+    return [
+        layer
+        for layer in model.modules()
+        if isinstance(layer, _BatchNorm) and not isinstance(layer, nn.SyncBatchNorm)
+        if layer.running_mean is not None and layer.num_batches_tracked is not None
+    ]
+
+
+class RunningStatistics:
+    """Of the layers of every model on this group, since one engine's loss may run another's."""
+
+    def __init__(self, link: Link, model: nn.Module) -> None:
+        self._link = link
+        self._roster = roster = roster_of(link)
+        self._numbers = roster.norm_layers.setdefault(link.name, WeakKeyDictionary())
+        own = norm_layers(model)
+        ever = roster.norm_layers_ever.get(link.name, 0)
+        for number, layer in enumerate(own, ever):
+            self._numbers[layer] = number
+        roster.norm_layers_ever[link.name] = ever + len(own)
+        self._own_count = len(own)
+        self._layers: list[_BatchNorm] = []
+        self._versions: list[int] = []
+        self._start = (torch.empty(0), torch.empty(0))
+        self._after: dict[int, tuple[Tensor, Tensor]] = {}
+        self._maps: dict[tuple[tuple[int, float | None], ...], tuple[Tensor, Tensor]] = {}
+
+    def begin(self) -> None:
+        self._after.clear()
+        if self._roster.norm_layers_ever[self._link.name]:
+            known = sorted(self._numbers.items(), key=lambda pair: pair[1])
+            self._layers = [layer for layer, _ in known if _is_ready(layer)]  # type: ignore[misc]
+            self._versions = [_counter(layer)._version for layer in self._layers]
+            if self._layers:
+                self._start = self._read()
+
+    def note(self, round: int) -> None:
+        """After each of this process's real batches."""
+        if self._layers:
+            self._after[round] = self._read()
+
+    @torch.no_grad()
+    def combine(self, rounds: int) -> None:
+        """Every member calls it."""
+        ever = self._roster.norm_layers_ever[self._link.name]
+        if not ever:
+            return
+        layers, self._layers = self._layers, []
+        notes = {-1: self._start} | self._after
+        if ever > self._own_count:
+            layers, notes = self._those_that_ran(layers, notes)
+        if layers:
+            statistics, counts = self._composed(layers, notes, rounds)
+            buffers = _statistics(layers)
+            torch._foreach_copy_(buffers, statistics.split([len(buffer) for buffer in buffers]))
+            torch._foreach_copy_([_counter(layer) for layer in layers], counts.long().unbind())
+
+    def _read(self) -> tuple[Tensor, Tensor]:
+        counters = torch.stack([_counter(layer) for layer in self._layers])
+        return torch.cat(_statistics(self._layers)).double(), counters.double()
+
+    def _those_that_ran(
+        self, layers: list[_BatchNorm], notes: dict[int, tuple[Tensor, Tensor]]
+    ) -> tuple[list[_BatchNorm], dict[int, tuple[Tensor, Tensor]]]:
+        """Only a layer that ran on some process is sure to be alive on all."""
+        pairs = zip(layers, self._versions, strict=True)
+        mine = [self._numbers[layer] for layer, was in pairs if _counter(layer)._version != was]
+        ran = set().union(*self._link.all_gather("the combining of BatchNorm's statistics", mine))
+        kept = [index for index, layer in enumerate(layers) if self._numbers[layer] in ran]
+        if not kept or len(kept) == len(layers):
+            return [layers[index] for index in kept], notes
+        widths = [2 * layer.num_features for layer in layers]
+
+        def pick(flat: Tensor, sizes: list[int] | int) -> Tensor:
+            parts = flat.split(sizes)
+            return torch.cat([parts[index] for index in kept])
+
+        picked = {at: (pick(flat, widths), pick(counts, 1)) for at, (flat, counts) in notes.items()}
+        return [layers[index] for index in kept], picked
+
+    def _composed(
+        self, layers: list[_BatchNorm], notes: dict[int, tuple[Tensor, Tensor]], rounds: int
+    ) -> tuple[Tensor, Tensor]:
+        link = self._link
+        layer_of, keep = self._layout(layers)
+        first, first_counts = notes[-1]
+        mine = sorted(notes)
+        runs = first.new_zeros(rounds, link.size, len(layers))
+        for before, round in itertools.pairwise(mine):
+            runs[round, link.rank] = notes[round][1] - notes[before][1]
+        link.tensors.all_reduce(runs)
+        runs = runs.flatten(0, 1)
+        total = runs.sum(0)
+        decay_since = keep ** (total - runs.cumsum(0))
+
+        # Without a momentum the statistic is a plain mean, so count times statistic is a sum.
+        flags = [layer.momentum is None for layer in layers]
+        averaged = torch.tensor(flags, device=first.device) if any(flags) else None
+
+        def summable(statistics: Tensor, counts: Tensor) -> Tensor:
+            if averaged is None:
+                return statistics
+            return statistics * torch.where(averaged, counts, 1.0)[layer_of]
+
+        added = torch.zeros_like(first)
+        for before, round in itertools.pairwise(mine):
+            position = round * link.size + link.rank
+            left = (keep ** runs[position])[layer_of] * summable(*notes[before])
+            added.addcmul_(summable(*notes[round]) - left, decay_since[position][layer_of])
+        link.tensors.all_reduce(added)
+        counts = first_counts + total
+        final = added.addcmul_(summable(first, first_counts), (keep**total)[layer_of])
+        if averaged is not None:
+            final = final / summable(torch.ones_like(final), counts)
+            final = torch.where((total > 0)[layer_of], final, first)
+        return final, counts
+
+    def _layout(self, layers: list[_BatchNorm]) -> tuple[Tensor, Tensor]:
+        """Each flattened statistic's layer, and how much of a statistic each layer's run keeps."""
+        key = tuple((layer.num_features, layer.momentum) for layer in layers)
+        if key not in self._maps:
+            if len(self._maps) > 8:  # Momentum may follow a schedule.
+                self._maps.clear()
+            device = self._link.connection.device
+            widths = torch.tensor([2 * features for features, _ in key])
+            keep = torch.tensor([1 - (momentum or 0) for _, momentum in key], dtype=torch.float64)
+            self._maps[key] = torch.repeat_interleave(widths).to(device), keep.to(device)
+        return self._maps[key]
+
+
+def _is_ready(layer: nn.Module) -> bool:
+    mean = layer._buffers["running_mean"]
+    return mean is not None and not mean.is_meta
+
+
+def _statistics(layers: list[_BatchNorm]) -> list[Tensor]:
+    buffers = (layer._buffers[name] for layer in layers for name in ("running_mean", "running_var"))
+    return [buffer for buffer in buffers if buffer is not None]
+
+
+def _counter(layer: _BatchNorm) -> Tensor:
+    counter = layer._buffers["num_batches_tracked"]
+    assert counter is not None
+    return counter

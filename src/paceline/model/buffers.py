@@ -1,0 +1,82 @@
+"""Buffers: keeping them alike on all processes, and untouched by a stand-in batch."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import nn
+
+from paceline.group.communicator import Link
+from paceline.model.batch_norm import RunningStatistics, norm_layers
+from paceline.model.placement import follow_main
+
+_NORM_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
+_SHAPE_RULE = " (a saved buffer needs one shape on all processes; give a cache persistent=False)"
+
+
+class Buffers:
+    """BatchNorm's are combined over the step's batches. The others follow the main process."""
+
+    def __init__(self, link: Link, model: nn.Module) -> None:
+        self._link = link
+        self.statistics = RunningStatistics(link, model)
+        combined = set(norm_layers(model))
+        # By name, since a module may replace a buffer rather than write to it.
+        self._others = [
+            (module, name, f"{path}.{name}".lstrip("."))
+            for path, module in model.named_modules()
+            for name, _ in module._buffers.items()  # Those that are None may be filled later.
+            if name not in module._non_persistent_buffers_set
+            if not (module in combined and name in _NORM_BUFFERS)
+        ]
+        self._own = [getattr(module, name) for module, name, _ in self._others]
+        self._shapes = list(map(_shape, self._own))
+        self._changed = False
+
+    def changes(self) -> str:
+        """Call before `agree`, and go on only if all got the same words: else sizes would clash."""
+        changed = ""
+        for index, (module, name, key) in enumerate(self._others):
+            buffer = getattr(module, name) if name in module._buffers else None
+            if buffer is not self._own[index]:  # The new one may be a view of the user's data.
+                self._own[index] = buffer = _copy(buffer)
+                if buffer is not None:
+                    module._buffers[name] = buffer
+            if (shape := _shape(buffer)) != self._shapes[index]:
+                changed += f", which left the buffer {key} "
+                changed += "None" if shape is None else f"with shape {tuple(shape)}"
+        self._changed = bool(changed)
+        return changed and changed + _SHAPE_RULE
+
+    def agree(self, rounds: int) -> None:
+        """Every member calls it."""
+        self.statistics.combine(rounds)
+        if self._changed:
+            self._shapes = list(map(_shape, self._own))
+        if self._own:
+            follow_main(self._link, [buffer for buffer in self._own if buffer is not None])
+
+
+def _shape(buffer: torch.Tensor | None) -> torch.Size | None:
+    return None if buffer is None else buffer.shape
+
+
+def _copy(buffer: torch.Tensor | None) -> torch.Tensor | None:
+    return None if buffer is None else buffer.detach().clone()
+
+
+@contextlib.contextmanager
+def buffers_restored(models: Iterable[nn.Module]) -> Iterator[None]:
+    kept = [
+        (module, name, buffer, buffer.clone())
+        for model in models
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set and not buffer.is_meta
+    ]
+    try:
+        yield
+    finally:
+        for module, name, buffer, values in kept:
+            buffer.data.copy_(values.detach())  # Keeps its version, which says whether it ran.
+            module._buffers[name] = buffer

@@ -1,0 +1,106 @@
+"""Filling a model from safetensors files. Each process reads its own parts, and no others."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from paceline.group.communicator import Link
+from paceline.model.loading.files import Stored, stored_tensors
+from paceline.model.loading.naming import sources_by_key
+from paceline.model.meta_init import listed
+from paceline.model.weights import fill, parts_of
+from paceline.tensors.sharded import Pieces
+
+Targets = Mapping[str, Tensor | Pieces]
+
+
+class Unmatched(NamedTuple):
+    """The model's keys that the files lack, and the files' keys that the model lacks."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+def load_weights(
+    link: Link, model: nn.Module, state: dict[str, Any], path: str | os.PathLike[str], strict: bool
+) -> Unmatched:
+    """Fill the live tensors in `state`. If the files fit on one process only, none changes."""
+    targets = {key: value for key, value in state.items() if isinstance(value, Tensor | Pieces)}
+    fault: Exception | None = None
+    try:
+        sources, unmatched = _plan(model, targets, path, strict)
+    except (OSError, ValueError, TypeError) as error:
+        fault = error
+    faults = link.all_gather("load_weights", fault and (type(fault), str(fault)))
+    if fault is not None:
+        raise fault
+    for rank, found in zip(link.ranks, faults, strict=True):
+        if found:
+            raise found[0](f"On process {rank}: {found[1]}")
+    for key, source in sources.items():
+        fill(targets[key], source.read())
+    link.barrier("the end of load_weights")  # So that the files may then be replaced.
+    return unmatched
+
+
+def _plan(
+    model: nn.Module, targets: Targets, path: str | os.PathLike[str], strict: bool
+) -> tuple[dict[str, Stored], Unmatched]:
+    stored = stored_tensors(path)
+    sources, unexpected = sources_by_key(model, list(targets), stored)
+    if not sources:
+        raise ValueError(
+            f"{path} holds none of this model's weights. It has {listed(stored) or 'no tensor'}, "
+            f"and the model has {listed(targets)}."
+        )
+    misfits = [line for key in sources if (line := _misfit(key, sources[key], targets[key]))]
+    if misfits:
+        raise ValueError(
+            f"{path} does not fit this model: {listed(misfits)}. Build the model as it was saved."
+        )
+    missing = []
+    for keys in _ties(model, targets):
+        first, *others = [key for key in keys if key in sources] or [""]
+        missing += [] if first else keys
+        for other in others:
+            if not _agree(targets[first], sources[first].read(), sources.pop(other).read()):
+                raise ValueError(
+                    f"{first} and {other} are one tensor in this model, but differ in {path}. "
+                    "Build the model without tying them."
+                )
+    if strict and (missing or unexpected):
+        lines = [f"\n  missing there: {listed(missing)}"] * bool(missing)
+        lines += [f"\n  not in the model: {listed(unexpected)}"] * bool(unexpected)
+        raise ValueError(
+            f"{path} does not have this model's keys.{''.join(lines)}\n"
+            "Build the model as it was saved, or pass strict=False to load what matches."
+        )
+    return sources, Unmatched(missing, unexpected)
+
+
+def _misfit(key: str, source: Stored, target: Tensor | Pieces) -> str | None:
+    if source.shape != tuple(target.shape):
+        return f"{key} is {source.shape} there and {tuple(target.shape)} here"
+    # A cast would take quantised numbers without their scales, or drop fractions.
+    kinds = {(d.is_floating_point, d.is_complex) for d in (source.dtype, target.dtype)}
+    quantised = source.dtype.is_floating_point and source.dtype.itemsize == 1
+    if len(kinds) > 1 or (quantised and source.dtype != target.dtype):
+        return f"{key} is {source.dtype} there and {target.dtype} here"
+    return None
+
+
+def _ties(model: nn.Module, targets: Targets) -> list[list[str]]:
+    """The keys, grouped by the tensor that they name."""
+    live = dict(model.named_parameters(remove_duplicate=False))
+    live |= dict(model.named_buffers(remove_duplicate=False))  # type: ignore[arg-type]
+    groups: dict[int, list[str]] = {}
+    for key, target in targets.items():
+        groups.setdefault(id(live.get(key, target)), []).append(key)
+    return list(groups.values())
+
+
+def _agree(target: Tensor | Pieces, first: Tensor, second: Tensor) -> bool:
+    return all(torch.equal(first[place], second[place]) for _, place in parts_of(target))

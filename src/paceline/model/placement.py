@@ -1,0 +1,107 @@
+"""Starting every process from one model: the same shape, on its device, with the same weights."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from paceline.group.communicator import Link
+from paceline.group.transport.base import as_bytes
+from paceline.model.meta_init import allocate
+from paceline.optim.optimizers import parameters_of
+from paceline.tensors.rng import derive_seed
+
+MESSAGE_BYTES = 1 << 25
+
+
+def refuse_differences(link: Link, model: nn.Module, settings: dict[str, Any]) -> None:
+    """Every member calls it."""
+    mine = {name: repr(value) for name, value in settings.items()}
+    for name, tensor in [*model.named_parameters(), *saved_buffers(model)]:
+        if nn.parameter.is_lazy(tensor):
+            raise ValueError(f"{name} has no shape yet. Run the model on one batch first.")
+        frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+        mine[name] = f"{tuple(tensor.shape)} {tensor.dtype}" + " frozen" * frozen
+        mine[name] += " on the meta device" * tensor.is_meta
+    hashes = link.all_gather("Engine", derive_seed(mine))
+    if len(set(hashes)) == 1:
+        return
+    rank = next(rank for rank, other in enumerate(hashes) if other != hashes[0])
+    first, other = (link.broadcast("Engine", mine, source) for source in (0, rank))
+    differing = [name for name in first | other if first.get(name) != other.get(name)]
+    lines = "".join(
+        f"\n  {name}: {first.get(name, 'missing')} and {other.get(name, 'missing')}"
+        for name in differing[:5]
+    )
+    raise ValueError(
+        f"The model or its settings differ between process 0 and process {rank}."
+        f"{lines or ' Their parameters come in another order.'}\n"
+        "Build the same model, with the same settings, on every process."
+    )
+
+
+def saved_buffers(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Those in the state dict. The others are caches, whose shapes may differ."""
+    for prefix, module in model.named_modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            if name not in module._non_persistent_buffers_set:
+                yield f"{prefix}.{name}".lstrip("."), buffer
+
+
+def place(model: nn.Module, optimizers: Sequence[Optimizer], device: torch.device) -> None:
+    """Move the model, and any optimizer state with it. What is on the meta device gets memory."""
+    allocate(model, optimizers, device)
+    model._apply(lambda tensor: tensor.to(device))
+    for optimizer in optimizers:
+        for parameter in parameters_of(optimizer):
+            state = optimizer.state.get(parameter, {})
+            for key, value in state.items():
+                if isinstance(value, Tensor) and key != "step":
+                    state[key] = value.to(parameter.device)
+
+
+def start_from_main(link: Link, model: nn.Module) -> None:
+    buffers = (buffer for _, buffer in saved_buffers(model))
+    tensors = [t for t in itertools.chain(model.parameters(), buffers) if not t.is_meta]
+    with link.guarded("the sending of the main process's weights"):
+        follow_main(link, tensors)
+
+
+@torch.no_grad()
+def follow_main(link: Link, tensors: Iterable[Tensor]) -> None:
+    """Give `tensors`, on any device, the main process's values, in a few large messages."""
+    if link.size == 1:
+        return
+    for bundle in bundles(tensors, MESSAGE_BYTES):
+        parts = [as_bytes(tensor.contiguous()).to(link.connection.device) for tensor in bundle]
+        message = torch.cat(parts) if len(parts) > 1 else parts[0]
+        link.tensors.broadcast(message)
+        if link.rank != 0:
+            for tensor, part in zip(bundle, message.split([t.nbytes for t in bundle]), strict=True):
+                aligned = part.clone() if part.storage_offset() % tensor.itemsize else part
+                _overwrite(tensor, aligned.view(tensor.dtype).view(tensor.shape))
+
+
+def _overwrite(tensor: Tensor, values: Tensor) -> None:
+    if 0 in (strides := tensor.stride()):  # An expanded tensor cannot be written to as it is.
+        once = tuple(slice(None if stride else 1) for stride in strides)
+        tensor, values = tensor[once], values[once]
+    tensor.copy_(values)
+
+
+def bundles(tensors: Iterable[Tensor], most_bytes: float) -> Iterator[list[Tensor]]:
+    bundle: list[Tensor] = []
+    size = 0
+    for tensor in tensors:
+        if tensor.layout is not torch.strided or not tensor.numel():
+            continue
+        if bundle and size + tensor.nbytes > most_bytes:
+            yield bundle
+            bundle, size = [], 0
+        bundle.append(tensor)
+        size += tensor.nbytes
+    if bundle:
+        yield bundle

@@ -1,0 +1,109 @@
+"""`Engine.step`: clip, update or skip, and move the schedule on."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from paceline.engine.outcomes import Later, Update
+from paceline.model.precision import LossScale
+from paceline.parallel.backend import Backend
+
+MOST_SKIPS = 30  # In a row. fp16's scale needs 16 to fall from its first value to 1.
+
+
+def check_schedulers(schedulers: Sequence[Any], optimizers: Sequence[Optimizer]) -> None:
+    for scheduler in schedulers:
+        if isinstance(scheduler, ReduceLROnPlateau):
+            raise TypeError(
+                "ReduceLROnPlateau steps on a measurement, not on each update. Leave it out of "
+                "the Engine, step it yourself, and hand it to Checkpoints."
+            )
+        if not all(hasattr(scheduler, name) for name in ("step", "state_dict", "load_state_dict")):
+            raise TypeError(
+                f"scheduler is a {type(scheduler).__name__}. Pass a learning-rate scheduler, "
+                "or a sequence of them."
+            )
+        if hasattr(scheduler, "optimizer") and scheduler.optimizer not in optimizers:
+            raise ValueError(
+                f"The {type(scheduler).__name__} belongs to an optimizer that this Engine was not "
+                "given, so it would change nothing. Build it over the Engine's optimizer."
+            )
+
+
+def check_clip_norm(clip_norm: Any) -> None:
+    number = isinstance(clip_norm, int | float) and not isinstance(clip_norm, bool)
+    if clip_norm is not None and not (number and clip_norm > 0):
+        raise ValueError(f"clip_norm={clip_norm!r}: give a number above 0, or None not to clip.")
+
+
+class Updating:
+    def __init__(
+        self,
+        backend: Backend,
+        schedulers: list[Any],
+        clip_norm: float | None,
+        loss_scale: LossScale | None,
+    ) -> None:
+        self._backend = backend
+        self._schedulers = schedulers
+        self._clip_norm = clip_norm
+        self._loss_scale = loss_scale
+        self._skips = 0
+        self._unread: Later | None = None
+
+    def run(self) -> Update:
+        backend, limit = self._backend, self._clip_norm
+        with backend.link.guarded("step"):
+            norm = backend.grad_norm()
+            overflowed: bool | Tensor
+            if isinstance(norm, Tensor) and backend.can_skip_on_device:
+                overflowed = torch.isfinite(norm).logical_not().float()
+                factor = None if limit is None else (limit / (norm + 1e-6)).clamp(max=1.0)
+                backend.update(factor, overflowed)
+                # Reading this one would make the host wait, so each is reported a step late.
+                earlier, self._unread = self._unread, Later.of(overflowed)
+                skipped = None if earlier is None else bool(earlier.read())
+            else:
+                size = float(norm)
+                skipped = overflowed = not math.isfinite(size)
+                if not skipped:
+                    clips = limit is not None and limit < size + 1e-6
+                    backend.update(limit / (size + 1e-6) if limit and clips else None)
+        if self._loss_scale is not None:
+            self._loss_scale.update(overflowed)
+        backend.clear_gradients()
+        # The schedule counts steps, skipped or not, so that it ends with the run.
+        for optimizer in backend.optimizers:
+            vars(optimizer)["_opt_called"] = True
+        for scheduler in self._schedulers:
+            scheduler.step()
+        if skipped is not None:
+            self._report(skipped, stacklevel=4)
+        return Update(norm)
+
+    def catch_up(self) -> None:
+        """Report on the last update, where `run` put that off. It waits for the device."""
+        unread, self._unread = self._unread, None
+        if unread is not None:
+            self._report(bool(unread.read()), stacklevel=5)
+
+    def _report(self, skipped: bool, stacklevel: int) -> None:
+        self._skips = self._skips + 1 if skipped else 0
+        if self._skips >= MOST_SKIPS:
+            raise FloatingPointError(
+                f"The last {self._skips} updates were all skipped, since their gradients were not "
+                "finite. Look for a NaN in the data or the loss, or lower the learning rate."
+            )
+        if skipped:
+            cause = "" if self._loss_scale is None else " A few are normal with fp16."
+            warnings.warn(
+                f"An update was skipped, since its gradient was not finite.{cause}",
+                RuntimeWarning,
+                stacklevel=stacklevel,
+            )

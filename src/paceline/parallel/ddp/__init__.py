@@ -1,0 +1,67 @@
+"""Every process holds the whole model, and gradients are summed."""
+
+import math
+from dataclasses import dataclass
+from typing import get_args
+
+from paceline.parallel.backend import Backend, Setup
+from paceline.parallel.ddp.backend import Replicated
+from paceline.parallel.ddp.compression import Compression, check_compressible
+from paceline.parallel.ddp.sharded_optimizer import ReplicatedWithShardedOptimizers, check_shardable
+from paceline.parallel.local import Local
+from paceline.parallel.tensor.plan import TensorPlan, check_plan, planned_layers
+
+
+@dataclass(frozen=True, kw_only=True)
+class DDP:
+    """Every process holds the whole model.
+
+    Attributes:
+        sync_each_batch: sum gradients after each batch, not once a step. The result is the same.
+        bucket_mb: how much gradient is sent at a time, while the backward pass goes on.
+        shard_optimizer: divide the optimizer's state among the processes (ZeRO-1).
+        compression: sum gradients in this dtype, to send less. Its rounding changes the result.
+        tensor_plan: under a grid, the style of each layer to split, or "auto" for the model's own.
+    """
+
+    sync_each_batch: bool = False
+    bucket_mb: float = 25.0
+    shard_optimizer: bool = False
+    compression: Compression | None = None
+    tensor_plan: TensorPlan = "auto"
+
+    def __post_init__(self) -> None:
+        for name in ("sync_each_batch", "shard_optimizer"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise TypeError(f"{name}={value!r}: pass True or False.")
+        number = isinstance(self.bucket_mb, int | float) and not isinstance(self.bucket_mb, bool)
+        if not (number and 0 < self.bucket_mb < math.inf):
+            raise ValueError(f"bucket_mb={self.bucket_mb!r}: give a number of megabytes above 0.")
+        if self.compression not in (None, *get_args(Compression)):
+            raise ValueError(
+                f"compression={self.compression!r}: use 'bf16' or 'fp16', or None to send "
+                "gradients as they are."
+            )
+        check_plan(self.tensor_plan)
+
+    def _backend(self, setup: Setup) -> Backend:
+        # On one process too, so that a script that runs there runs on many.
+        if self.shard_optimizer:
+            check_shardable(setup)
+        if self.compression is not None:
+            check_compressible(self.compression, setup.model)
+        if layers := planned_layers(self.tensor_plan, setup):
+            for name in ("sync_each_batch", "shard_optimizer", "compression"):
+                if value := getattr(self, name):
+                    raise ValueError(
+                        f"{name}={value!r} does not go with a tensor axis. Leave it out, or to "
+                        "save memory, use FSDP on the same grid."
+                    )
+            # DTensor takes most of a second to import.
+            from paceline.parallel.tensor.backend import Split
+
+            return Split(setup, layers, self.bucket_mb * 2**20)
+        if setup.group.size == 1:
+            return Local(setup)
+        kind = ReplicatedWithShardedOptimizers if self.shard_optimizer else Replicated
+        return kind(setup, self)

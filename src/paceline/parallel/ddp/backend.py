@@ -1,0 +1,113 @@
+"""DDP's back end."""
+
+import math
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from paceline.engine.accelerating import accelerate
+from paceline.engine.outcomes import Number
+from paceline.group.transport.base import SumBuffer
+from paceline.model.placement import place, start_from_main
+from paceline.optim import gradients
+from paceline.optim.optimizers import choose_fastest, sparse_parameters
+from paceline.parallel.backend import Backend, Setup
+from paceline.parallel.ddp.compression import allocate_compressed
+from paceline.parallel.ddp.reducer import Reducer
+
+if TYPE_CHECKING:
+    from paceline.parallel.ddp import DDP
+
+
+class Replicated(Backend):
+    def __init__(self, setup: Setup, strategy: "DDP") -> None:
+        super().__init__(setup)
+        accelerate(setup)
+        self.sync_each_batch = strategy.sync_each_batch
+        self._bucket_bytes = strategy.bucket_mb * 2**20
+        self._compression = strategy.compression
+        # Processes that disagreed on these would send messages of different sizes.
+        self.link.barrier(
+            f"Engine with bucket_mb={strategy.bucket_mb:g}, compression={strategy.compression!r}, "
+            f"shard_optimizer={strategy.shard_optimizer}, sync_each_batch={self.sync_each_batch}"
+        )
+        place(setup.model, setup.optimizers, self.device)
+        start_from_main(self.link, setup.model)
+        self.parameters = list(setup.model.parameters())
+        for optimizer in setup.optimizers:
+            choose_fastest(optimizer, setup.model)
+        self._sparse = {id(parameter) for parameter in sparse_parameters(setup.model)}
+        # Made at the first backward, so that a model that is only run holds no gradient memory.
+        self._reducer = Reducer(self.link, [], self._bucket_bytes, self._allocate)
+        self._bucketed: list[bool] = []
+        self._frozen: list[nn.Parameter] = []
+
+    def begin(self) -> None:
+        super().begin()
+        if self._earlier is not None:  # They may lie in the buckets, which are about to be reused.
+            self._earlier = [None if old is None else old.clone() for old in self._earlier]
+        bucketed = [p.requires_grad and id(p) not in self._sparse for p in self.parameters]
+        if bucketed != self._bucketed:
+            chosen = [p for p, wanted in zip(self.parameters, bucketed, strict=True) if wanted]
+            self._reducer = Reducer(self.link, chosen, self._bucket_bytes, self._allocate)
+            self._bucketed = bucketed
+            self._frozen = [
+                p for p in self.parameters if not (p.requires_grad or id(p) in self._sparse)
+            ]
+        self._reducer.begin()
+
+    def reducing(self, sync: bool) -> AbstractContextManager[object]:
+        # Beside a sharded model's collectives, ours would fall in another order on each process.
+        visit = self.roster.visit
+        return self._reducer.reducing(sync, overlap=visit is None or not visit.sharded)
+
+    def wait(self) -> None:
+        self._reducer.wait()
+        if any(parameter.grad is not None for parameter in self._frozen):
+            raise RuntimeError(
+                "The loss function unfroze a parameter, whose gradient would not be summed. "
+                "Set requires_grad before backward, and leave it so."
+            )
+        for parameter in self.parameters if self._sparse else ():
+            if id(parameter) in self._sparse and parameter.requires_grad:
+                self._sum_sparse(parameter)
+
+    def used(self) -> list[bool]:
+        reached = self._reducer.reached
+        return [id(parameter) in reached for parameter in self.parameters]
+
+    def grad_norm(self) -> Number:
+        # The user may have edited gradients since they were summed, and not alike on all.
+        mine = gradients.norm(self._stored(), self.device)
+        if isinstance(mine, Tensor):
+            largest = mine.nan_to_num(math.inf, math.inf)
+        else:
+            largest = torch.tensor(math.inf if math.isnan(mine) else mine, dtype=torch.float64)
+        self.link.tensors.all_reduce(largest, "max")
+        return largest if isinstance(mine, Tensor) else largest.item()
+
+    def scale_gradients(self, factor: Number) -> None:
+        gradients.scale(self._stored(), factor)
+
+    def _allocate(self, count: int, dtype: torch.dtype) -> SumBuffer:
+        if self._compression is None:
+            return self.link.tensors.allocate(count, dtype)
+        return allocate_compressed(self.link.tensors, self._compression, count, dtype)
+
+    def _stored(self) -> list[Tensor]:
+        buckets = self._reducer.buckets
+        if self._sparse or not all(bucket.holds_all() for bucket in buckets):
+            return gradients.of(self.parameters)
+        return [bucket.buffer.tensor for bucket in buckets]
+
+    def _sum_sparse(self, parameter: nn.Parameter) -> None:
+        mine = parameter.grad
+        if mine is not None:
+            mine = mine.coalesce() if mine.is_sparse else mine
+        found = [one for one in self.link.all_gather("sparse gradients", mine) if one is not None]
+        if found:
+            found.sort(key=lambda gradient: gradient.is_sparse)  # Sparse plus dense is refused.
+            parameter.grad = sum(found[1:], found[0])
+            self._reducer.reached.add(id(parameter))

@@ -1,0 +1,200 @@
+"""ZeRO-1: each process keeps the optimizer's state for a share of every parameter, and updates it.
+
+The optimizer stays the user's own, with the model's parameters in its groups. Hooks put the shares
+in their place during a step, and show its state to checkpoints as parts of whole tensors.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from paceline.engine.outcomes import Number
+from paceline.group.communicator import Link
+from paceline.optim import optimizers
+from paceline.optim.elementwise import TORCH_KINDS, works_by_element
+from paceline.parallel.backend import Setup
+from paceline.parallel.ddp.backend import Replicated
+from paceline.parallel.ddp.buckets import fill_buckets
+from paceline.parallel.ddp.shares import SavedShare, Share, exchange
+from paceline.tensors.sharded import Pieces
+
+if TYPE_CHECKING:
+    from paceline.parallel.ddp import DDP
+
+
+def check_shardable(setup: Setup) -> None:
+    if not setup.optimizers:
+        raise ValueError("shard_optimizer=True, but there is no optimizer. Leave it out.")
+    for optimizer in setup.optimizers:
+        if not works_by_element(optimizer, vendors=False):
+            raise ValueError(
+                f"shard_optimizer=True gives each process a part of every tensor, which may change "
+                f"what {type(optimizer).__name__} computes. Leave it out, or use one of "
+                f"torch.optim's {', '.join(TORCH_KINDS)}."
+            )
+
+
+class ReplicatedWithShardedOptimizers(Replicated):
+    def __init__(self, setup: Setup, strategy: "DDP") -> None:
+        super().__init__(setup, strategy)
+        self._shardings = [
+            OptimizerSharding(self.link, optimizer, self._sparse, self._bucket_bytes)
+            for optimizer in self.optimizers
+        ]
+
+    def update(self, clip_factor: Number | None, skip: Tensor | None = None) -> None:
+        try:
+            super().update(clip_factor, skip)
+        finally:
+            for sharding in self._shardings:
+                sharding.put_back()
+
+    def plan_optimizer_states(self, saved: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        pairs = zip(self._shardings, saved, strict=True)
+        return [sharding.plan(self.model, state) for sharding, state in pairs]
+
+
+class OptimizerSharding:
+    """`optimizer.state[parameter]` holds flat shares. `whole` are ids of those not to divide."""
+
+    def __init__(
+        self, link: Link, optimizer: Optimizer, whole: set[int], message_bytes: float
+    ) -> None:
+        self._link = link
+        self._optimizer = optimizer
+        self._whole = whole
+        self._message_bytes = message_bytes
+        self._shares: dict[Tensor, Share | None] = {}
+        self._set_aside: tuple[list[list[Tensor]], Any] | None = None
+        self._stand_ins: dict[Tensor, Tensor] = {}
+        for parameter, state in optimizer.state.items():
+            state.update(self._taken(parameter, state))
+        optimizer.register_step_pre_hook(self._before_step)
+        after = optimizer.register_step_post_hook(self._after_step)
+        # The user's own hooks, such as a moving average's, must find the weights whole.
+        optimizer._optimizer_step_post_hooks.move_to_end(after.id, last=False)  # type: ignore[attr-defined]
+        optimizer.register_state_dict_post_hook(self._after_state_dict, prepend=True)
+        optimizer.register_load_state_dict_pre_hook(self._before_load)
+        vars(optimizer)[optimizers.SHARDED_MARK] = True
+
+    def plan(self, model: nn.Module, saved: dict[str, Any]) -> dict[str, Any]:
+        """As `optimizers.plan_state`, but with room for this process's shares alone."""
+        optimizers.check_groups(model, self._optimizer, saved)
+        parameters = dict(model.named_parameters())
+
+        def target(parameter: Tensor, key: str, value: Any) -> Any:
+            share = self._share(parameter)
+            if share is None or not _is_like(value, parameter):
+                return value
+            live = self._optimizer.state.get(parameter, {}).get(key)
+            if live is None or live.dtype != value.dtype:
+                live = parameter.new_empty(share.stop - share.start, dtype=value.dtype)
+            return SavedShare(share, live)
+
+        divided = {
+            name: {key: target(parameters[name], key, value) for key, value in values.items()}
+            for name, values in saved["state"].items()
+        }
+        return optimizers.plan_state(model, self._optimizer, saved | {"state": divided})
+
+    def put_back(self) -> None:
+        """Give the optimizer the model's parameters again, with any state that the step made."""
+        if self._set_aside is None:
+            return
+        optimizer, (members, state) = self._optimizer, self._set_aside
+        for group, parameters in zip(optimizer.param_groups, members, strict=True):
+            group["params"] = parameters
+        for parameter, stand_in in self._stand_ins.items():
+            if values := optimizer.state.get(stand_in):
+                state[parameter] = values
+        optimizer.state, self._set_aside, self._stand_ins = state, None, {}
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
+        if any(closure is not None for closure in (*args[1:], *kwargs.values())):
+            raise TypeError("A sharded optimizer takes no closure. Run backward, and then step.")
+        self.put_back()
+        members, state = [group["params"] for group in optimizer.param_groups], optimizer.state
+        stand_ins = {p: self._stand_in(p) for group in members for p in group if p.grad is not None}
+        self._set_aside, self._stand_ins = (members, state), stand_ins
+        for group in optimizer.param_groups:
+            group["params"] = [stand_ins[p] for p in group["params"] if p in stand_ins]
+        optimizer.state = defaultdict(
+            dict, {stand_in: state[p] for p, stand_in in stand_ins.items() if p in state}
+        )
+
+    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        self.put_back()
+        # Not only those with a gradient here: the user may have cleared one on some processes.
+        changed: list[Any] = [
+            parameter
+            for parameter in optimizers.parameters_of(optimizer)
+            if (parameter.requires_grad or parameter.grad is not None) and self._share(parameter)
+        ]
+        with self._link.guarded("the exchange of updated weights"):
+            for bundle in fill_buckets(changed, self._message_bytes):
+                shares: list[Any] = [self._shares[parameter] for parameter in bundle]
+                exchange(self._link.tensors, bundle, shares)
+
+    def _after_state_dict(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
+        saved["state"] = states = dict(saved["state"])
+        for number, parameter in self._numbered(saved):
+            if share := self._share(parameter):
+                states[number] = {
+                    key: SavedShare(share, value) if _is_per_element(value) else value
+                    for key, value in states[number].items()
+                }
+
+    def _before_load(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+        taken = {n: self._taken(p, saved["state"][n]) for n, p in self._numbered(saved)}
+        return saved | {"state": saved["state"] | taken}
+
+    def _numbered(self, saved: dict[str, Any]) -> Iterator[tuple[int, Tensor]]:
+        """The parameters that have state. torch itself refuses groups that do not fit."""
+        numbers = (number for group in saved["param_groups"] for number in group["params"])
+        pairs = zip(numbers, optimizers.parameters_of(self._optimizer), strict=False)
+        return ((number, parameter) for number, parameter in pairs if number in saved["state"])
+
+    def _taken(self, parameter: Tensor, state: dict[str, Any]) -> dict[str, Any]:
+        share = self._share(parameter)
+
+        def take(value: Any) -> Any:
+            if isinstance(value, SavedShare) and value.share == share:
+                return value.values
+            if isinstance(value, Pieces) or (
+                _is_per_element(value) and not _is_like(value, parameter)
+            ):
+                raise ValueError(
+                    f"Optimizer state of shape {tuple(value.shape)} is neither whole nor this "
+                    f"process's share, for a parameter of shape {tuple(parameter.shape)}. "
+                    "Save and load it through Checkpoints."
+                )
+            # A copy, so that the whole can be freed.
+            return share.take(value).clone() if share and _is_per_element(value) else value
+
+        return {key: take(value) for key, value in state.items()}
+
+    def _stand_in(self, parameter: Tensor) -> Tensor:
+        share = self._share(parameter)
+        if share is None or parameter.grad is None:
+            return parameter
+        stand_in = share.view(parameter)
+        stand_in.grad = share.take(parameter.grad)
+        return stand_in
+
+    def _share(self, parameter: Tensor) -> Share | None:
+        """Found on first use, since the user may add a group later."""
+        if parameter not in self._shares:
+            link, whole = self._link, id(parameter) in self._whole
+            self._shares[parameter] = None if whole else Share.of(parameter, link.rank, link.size)
+        return self._shares[parameter]
+
+
+def _is_per_element(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dim() > 0
+
+
+def _is_like(value: Any, parameter: Tensor) -> bool:
+    return isinstance(value, Tensor) and value.shape == parameter.shape

@@ -1,0 +1,109 @@
+"""Importing DeepSpeed, and having it shard a model."""
+
+import contextlib
+import functools
+import os
+import warnings
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from paceline.extras import require
+from paceline.group import Group
+from paceline.model.placement import place
+from paceline.parallel.deepspeed.config import ZERO, stage_of, weights_dtype
+
+
+class Holder(nn.Module):
+    """DeepSpeed's root, so that any method of the model may be used while the root is open."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+
+def connect(group: Group) -> ModuleType:
+    """The `deepspeed` package, on `group`'s device and torch's default process group."""
+    kind = group.device.type
+    with _variables(DS_ACCELERATOR=kind):
+        deepspeed = require("deepspeed", extra="deepspeed")
+        chosen = deepspeed.get_accelerator().device_name()
+    if chosen != kind:
+        raise ValueError(
+            f"DeepSpeed was imported earlier and chose {chosen}, but this process uses {kind}. "
+            f"Set DS_ACCELERATOR={kind}."
+        )
+    _ = group.process_group  # Under a plain `python`, this starts it.
+    # Or its first start on a CPU compiles an all-reduce for over a minute.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed(auto_mpi_discovery=False)
+    # DeepSpeed calls these for every layer, and torch warns each time.
+    renamed = r"`torch\.distributed\.(all_gather_into|reduce_scatter)_tensor` is deprecated"
+    warnings.filterwarnings("ignore", renamed, FutureWarning)
+    return deepspeed
+
+
+def initialize(group: Group, holder: Holder, config: dict[str, Any], trained: list[Any]) -> Any:
+    """DeepSpeed's engine. Its optimizer holds `trained` to be laid out, and is never stepped."""
+    deepspeed, dtype = connect(group), weights_dtype(config)
+    with device_named(group.device):
+        if stage_of(config) == 3:  # A tensor at a time: the whole may not fit on the device.
+            for parameter in holder.parameters():
+                if parameter.is_floating_point() and not is_partitioned(parameter):
+                    vars(parameter)["_ds_zero_init_dtype"] = dtype
+            config = _with_linears_of_its_own(holder, config)
+            deepspeed.zero.Init(module=holder, config_dict_or_path=config, dtype=dtype)
+        place(holder, [], group.device)
+        optimizer = torch.optim.Adam(trained) if trained else None
+        return deepspeed.initialize(model=holder, optimizer=optimizer, config=config)[0]
+
+
+def is_partitioned(parameter: torch.Tensor) -> bool:
+    return hasattr(parameter, "ds_id")
+
+
+def whole_shape(parameter: torch.Tensor) -> torch.Size:
+    return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
+
+
+def device_named(device: torch.device) -> contextlib.AbstractContextManager[None]:
+    """DeepSpeed takes its device's index from LOCAL_RANK, which only some launchers set to that."""
+    return _variables(LOCAL_RANK=str(device.index or 0), OMPI_COMM_WORLD_LOCAL_RANK=None)
+
+
+def _with_linears_of_its_own(model: nn.Module, config: dict[str, Any]) -> dict[str, Any]:
+    """torch's `linear` keeps the gathered weight for the backward pass, and DeepSpeed's does not.
+
+    DeepSpeed would put its own in place of torch's for every model in the process.
+    """
+    from deepspeed.runtime.zero.linear import zero3_linear_wrap
+
+    def forward(layer: nn.Linear, input: torch.Tensor) -> Any:
+        return zero3_linear_wrap(input, layer.weight, layer.bias)
+
+    if config[ZERO].get("memory_efficient_linear", True):
+        for module in model.modules():
+            if type(module).forward is nn.Linear.forward and "forward" not in vars(module):
+                module.forward = functools.partial(forward, module)  # type: ignore[arg-type]
+    return config | {ZERO: config[ZERO] | {"memory_efficient_linear": False}}
+
+
+@contextlib.contextmanager
+def _variables(**values: str | None) -> Iterator[None]:
+    earlier = {name: os.environ.get(name) for name in values}
+    _assign(values)
+    try:
+        yield
+    finally:
+        _assign(earlier)
+
+
+def _assign(values: dict[str, str | None]) -> None:
+    for name, value in values.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value

@@ -1,0 +1,102 @@
+"""ZeRO 3: the weights are partitioned too, and gathered a module at a time."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from paceline.engine.loss import Loss
+from paceline.parallel.backend import Setup
+from paceline.parallel.deepspeed.backend import Fragment, Zero
+from paceline.parallel.deepspeed.library import whole_shape
+from paceline.parallel.deepspeed.root import Root
+
+T = TypeVar("T")
+
+
+class PartitionedWeights(Zero):
+    def __init__(self, setup: Setup, config: dict[str, Any]) -> None:
+        super().__init__(setup, config)
+        # Without an optimizer, DeepSpeed builds only the part that gathers weights.
+        self._gatherer = self._zero.parameter_offload if self._trained else self._zero
+        self._root = Root(self.link, self._engine.module, self._gatherer)
+        self.roster.has_sharded |= self.link.size > 1
+        self._muted = False
+        for parameter in self._trained:
+            parameter.register_hook(functools.partial(self._on_gradient, parameter))
+
+    def run(self, call: Callable[[], T]) -> T:
+        self._root.open()
+        returned: Any = call()
+        if isinstance(returned, Loss):
+            returned = dataclasses.replace(returned, value=self._root.close(returned.value))
+        else:
+            returned = self._root.close(returned)
+        return returned  # type: ignore[no-any-return]
+
+    @contextlib.contextmanager
+    def reducing(self, sync: bool) -> Iterator[None]:
+        self._engine.set_gradient_accumulation_boundary(sync)
+        with self.link.guarded("a sharded model's backward pass"):
+            yield
+            self._engine.allreduce_gradients()
+            self._zero.backward_epilogue()
+
+    def backward_in_vain(self, loss: Tensor, *, sync: bool) -> None:
+        self._muted = True
+        try:
+            self.backward(loss if loss.requires_grad else None, 1.0, sync=sync)
+        finally:
+            self._muted = False
+
+    def _on_gradient(self, parameter: Tensor, gradient: Tensor | None) -> Tensor | None:
+        if gradient is not None and self._muted:
+            return torch.zeros_like(gradient)
+        if gradient is not None:
+            self._reached.add(parameter)
+        return None
+
+    def _find_fragments(self) -> dict[Tensor, Fragment]:
+        flats = self._zero.fp32_partitioned_groups_flat if self._trained else []
+        padded = {parameter: vars(parameter)["ds_tensor"] for parameter in self._frozen}
+        padded.update(self._shares(flats))
+        return {p: self._fragment(p, share.data) for p, share in padded.items()}
+
+    def _summed_gradients(self) -> dict[Tensor, Tensor]:
+        zero = self._zero
+        if zero.offload_optimizer:
+            parts = list(self._shares([flat.grad for flat in zero.fp32_partitioned_groups_flat]))
+        else:
+            groups = enumerate(zero.fp16_groups)
+            parts = [
+                p for i, ps in groups for p in zip(ps, zero.averaged_gradients[i], strict=True)
+            ]
+        return {p: part[: len(self.parts[p].local)].float() for p, part in parts}
+
+    def _forget_gradients(self) -> None:
+        if self._trained:
+            self._zero.zero_grad()
+            for bucket in self._zero.ipg_buckets.values():
+                bucket.clear_params()
+
+    def _publish(self) -> None:
+        self._gatherer.partition_all_parameters()  # Whatever is still gathered is out of date.
+        if self._trained:
+            for index in range(len(self._zero.fp16_groups)):
+                self._zero._reassign_or_swap_out_partitioned_parameters(index)
+            self._zero._post_step(set())
+
+    def _shares(self, flats: list[Tensor]) -> Iterator[tuple[Any, Tensor]]:
+        """Each parameter's share of DeepSpeed's flat tensors, padding included."""
+        for index, flat in enumerate(flats):
+            parameters = self._zero.fp16_groups[index]
+            sizes = [parameter.partition_numel() for parameter in parameters]
+            yield from zip(parameters, flat.data.split(sizes), strict=True)
+
+    def _fragment(self, parameter: Tensor, padded: Tensor) -> Fragment:
+        shape, start = whole_shape(parameter), self.link.rank * len(padded)
+        return Fragment(shape, start, padded[: max(shape.numel() - start, 0)])

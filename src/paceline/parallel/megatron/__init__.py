@@ -1,0 +1,24 @@
+"""megatron-core's models, whose layers are split between processes already."""
+
+from dataclasses import dataclass
+
+from paceline.group import Group
+from paceline.group.grid import Grid
+from paceline.parallel.backend import Backend, Setup
+from paceline.parallel.megatron import library
+from paceline.parallel.megatron.backend import MegatronAlone, MegatronReplicas
+from paceline.parallel.megatron.checks import check_setup
+
+
+@dataclass(frozen=True, kw_only=True)
+class Megatron:
+    """Trains a megatron-core model, with tensor and data parallelism as the Engine's grid says."""
+
+    @staticmethod
+    def initialize(grid: Grid | Group) -> None:
+        """Give megatron-core this layout, and torch's seed. All call it, then build the model."""
+        library.initialize(grid if isinstance(grid, Grid) else grid.grid(tensor=1))
+
+    def _backend(self, setup: Setup) -> Backend:
+        check_setup(setup)
+        return MegatronAlone(setup) if setup.group.size == 1 else MegatronReplicas(setup)

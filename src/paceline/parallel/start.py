@@ -1,0 +1,52 @@
+"""Checking a model and its settings, and choosing the back end, once."""
+
+from typing import Any, get_args
+
+from torch import nn
+
+from paceline.group.group import link_of
+from paceline.model.meta_init import Unfilled, compute_unsaved
+from paceline.model.placement import refuse_differences
+from paceline.model.precision import check_master_weights, check_precision
+from paceline.optim.optimizers import check_optimizers
+from paceline.parallel import Strategy
+from paceline.parallel.backend import Backend, Setup
+from paceline.tensors.sharded import is_dtensor
+
+
+def start_backend(strategy: Strategy, setup: Setup, **also_agreed: Any) -> Backend:
+    """Every member calls it. `also_agreed` are further settings that must be alike on all."""
+    link, model = link_of(setup.everyone), setup.model
+    if not isinstance(strategy, Strategy):
+        kinds = ", ".join(f"paceline.{kind.__name__}(...)" for kind in get_args(Strategy))
+        raise TypeError(f"strategy={strategy!r}: pass one of {kinds}.")
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}. Pass a torch.nn.Module.")
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        raise TypeError(f"model is wrapped in {type(model).__name__}. Pass the plain model.")
+    for name, parameter in model.named_parameters():
+        if is_dtensor(parameter):
+            raise ValueError(
+                f"{name} is sharded already, by another Engine or by hand. Pass a plain model: "
+                "one Engine takes several optimizers, and its model may run in any other's calls."
+            )
+    if not isinstance(setup.compile, bool):
+        raise TypeError(f"compile={setup.compile!r}: pass True or False.")
+    check_precision(setup.precision, setup.group.device)
+    check_optimizers(model, setup.optimizers)
+    if setup.optimizers:
+        check_master_weights(setup.precision, model)
+    settings = {
+        "strategy": type(strategy).__name__,
+        "precision": setup.precision,
+        "compile": setup.compile,
+        "optimizer": [type(optimizer).__name__ for optimizer in setup.optimizers],
+    }
+    refuse_differences(link, model, settings | also_agreed)
+    compute_unsaved(model, setup.optimizers)
+    unfilled = Unfilled(model)
+    backend = strategy._backend(setup)
+    backend.unfilled = unfilled
+    unfilled.watch()
+    backend.roster.models.add(model)
+    return backend

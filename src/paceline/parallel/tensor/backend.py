@@ -1,0 +1,68 @@
+"""The back end for split layers, alone or with replicas that get other batches."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from paceline.engine.accelerating import accelerate
+from paceline.group.group import link_of
+from paceline.model.meta_init import allocate
+from paceline.model.parameters import rebinding
+from paceline.model.placement import MESSAGE_BYTES, start_from_main
+from paceline.optim.optimizers import choose_fastest, sparse_parameters
+from paceline.parallel.backend import Setup
+from paceline.parallel.dtensor import Divided, place_gradients
+from paceline.parallel.tensor.styles import split_layers
+
+T = TypeVar("T")
+
+
+class Split(Divided):
+    def __init__(
+        self, setup: Setup, layers: dict[nn.Module, Any], bucket_bytes: float = MESSAGE_BYTES
+    ) -> None:
+        super().__init__(setup)
+        assert setup.grid is not None
+        model = setup.model
+        if sparse_parameters(model):
+            raise ValueError("A model with split layers cannot have sparse gradients.")
+        self._together = link_of(setup.grid.tensor)
+        self._bucket_bytes = bucket_bytes
+        accelerate(setup)
+        start_from_main(self.everyone, model)
+        with rebinding(model, setup.optimizers):
+            split_layers(model, layers, setup.grid.mesh["tensor"])
+            allocate(model, (), self.device)
+            model._apply(lambda t: torch.empty_like(t, device=self.device) if t.is_meta else t)
+            model.to(self.device)
+        self.parameters = list(model.parameters())
+        for optimizer in setup.optimizers:
+            choose_fastest(optimizer, model)
+        self._unwatched = self.parameters
+        self._used: list[bool] = []
+
+    def run(self, call: Callable[[], T]) -> T:
+        with self._together.guarded("a split model's forward pass"):
+            return call()
+
+    def begin(self) -> None:
+        super().begin()
+        for parameter in self._unwatched:
+            if parameter.requires_grad:
+                place_gradients(parameter)
+        self._unwatched = [p for p in self._unwatched if not p.requires_grad]
+
+    @contextlib.contextmanager
+    def reducing(self, sync: bool) -> Iterator[None]:
+        with self._together.guarded("a split model's backward pass"):
+            yield
+
+    def wait(self) -> None:
+        self._used = [parameter.grad is not None for parameter in self.parameters]
+        self.sum_over_data(self.parameters, self._bucket_bytes)
+
+    def used(self) -> list[bool]:
+        return self._used
