@@ -45,8 +45,8 @@ def measured(world, name: str, work: Callable[[], object], afterwards=lambda: No
 def measure(megabytes: int, folder: Path) -> dict:
     import torch.distributed.checkpoint  # So that no round pays for importing it.
 
-    from paceline.checkpoint.exporting import open_checkpoint, stored_weights
-    from paceline.checkpoint.weight_files import write_weights
+    from paceline.checkpoint.export import open_checkpoint, stored_weights
+    from paceline.checkpoint.format.weight_files import write_weights
 
     world = paceline.init(device="cpu")
     paceline.seed(world, 0)

@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
-from paceline.checkpoint import boxes
-from paceline.checkpoint.weight_files import parse_size
+from paceline.checkpoint.format import regions
+from paceline.checkpoint.format.weight_files import parse_size
 from paceline.cli.export import main
 from tests.checkpoint.states import Holder, Tied, assert_same, load, save, training_state, whole
 from tests.harness import run
@@ -40,7 +40,7 @@ def saved(tmp_path_factory):
 
 def test_one_file_loads_strictly(saved, tmp_path, monkeypatch):
     folder, weights = saved
-    monkeypatch.setattr(boxes, "CHUNK_BYTES", 24)
+    monkeypatch.setattr(regions, "CHUNK_BYTES", 24)
     assert export(folder, tmp_path / "out") == 0
     assert export(folder / "step-00000004", tmp_path / "one.safetensors") == 0
     for path in (tmp_path / "out/model.safetensors", tmp_path / "one.safetensors"):

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from paceline import Checkpoints, OutOfStepError
-from paceline.checkpoint import folder as folders
 from paceline.checkpoint import writing
+from paceline.checkpoint.storage import folder as folders
 from paceline.group.group import link_of
 from tests.checkpoint.states import Holder, assert_same, load, numbered, save, visible
 from tests.harness import attempt, distributed, run

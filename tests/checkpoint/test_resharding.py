@@ -16,7 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from paceline import Checkpoints
-from paceline.checkpoint import boxes
+from paceline.checkpoint.format import regions
 from paceline.group import PerProcess
 from paceline.tensors.sharded import Pieces
 from tests.checkpoint.states import Holder, assert_same, load, save, train, training_state, whole
@@ -62,7 +62,7 @@ def stored_sizes(folder):
 def test_each_process_writes_a_share_of_what_all_have(world, tmp_path):
     tensor = torch.arange(300 * 1000.0).view(300, 1000)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(boxes, "CHUNK_BYTES", 40_000)
+        patch.setattr(regions, "CHUNK_BYTES", 40_000)
         save(world, tmp_path, it=Holder({"one": tensor, "tied": tensor.detach()}))
     assert stored_sizes(tmp_path) == [100_000] * 3
     load(world, tmp_path, it=(loaded := Holder()))
@@ -143,7 +143,7 @@ def test_a_flat_range_becomes_views_of_the_right_elements(shape, data):
     parts = Pieces.flat(shape, start, local).boxes
     assert sum(part.numel() for _, part in parts) == stop - start
     for offsets, part in parts:
-        assert torch.equal(part, full[boxes.Region(offsets, part.shape).slices()])
+        assert torch.equal(part, full[regions.Region(offsets, part.shape).slices()])
         part.fill_(-1)
     assert (local == -1).all()
 
@@ -152,10 +152,10 @@ def test_a_flat_range_becomes_views_of_the_right_elements(shape, data):
 def test_cutting_keeps_the_order_and_the_limit(shape, limit):
     full = torch.arange(math.prod(shape)).view(shape)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(boxes, "CHUNK_BYTES", limit)
-        parts = list(boxes.cut(boxes.Region((0,) * len(shape), tuple(shape)), 1))
+        patch.setattr(regions, "CHUNK_BYTES", limit)
+        parts = list(regions.cut(regions.Region((0,) * len(shape), tuple(shape)), 1))
     assert max(part.numel for part in parts) <= limit
-    assert boxes.tiles(parts, tuple(shape))
+    assert regions.tiles(parts, tuple(shape))
     elements = itertools.chain(*(full[part.slices()].flatten().tolist() for part in parts))
     assert list(elements) == list(range(full.numel()))
 

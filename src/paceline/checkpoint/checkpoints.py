@@ -11,16 +11,17 @@ from typing import Any, SupportsIndex, TypeVar
 
 import xxhash
 
-from paceline.checkpoint import folder as folders
-from paceline.checkpoint import generators, likeness, publishing
+from paceline.checkpoint import generators, replica_check
 from paceline.checkpoint.agreement import on_main, together
-from paceline.checkpoint.background import Background, Write
-from paceline.checkpoint.choosing import choose
+from paceline.checkpoint.discovery import choose
+from paceline.checkpoint.format.reader import Reader
 from paceline.checkpoint.loading import Load
 from paceline.checkpoint.objects import Stateful, listed, state_of
 from paceline.checkpoint.planning import Plan, holdings
-from paceline.checkpoint.reading import Reader
-from paceline.checkpoint.snapshot import Buffers, Snapshot, Survey
+from paceline.checkpoint.staging import Buffers, Snapshot, Survey
+from paceline.checkpoint.storage import commit
+from paceline.checkpoint.storage import folder as folders
+from paceline.checkpoint.storage.background import Background, Write
 from paceline.checkpoint.writing import write_checkpoint
 from paceline.group.communicator import Link
 from paceline.group.group import Group, link_of
@@ -130,8 +131,8 @@ class Checkpoints:
             surveys.append(survey := Survey(trees, self._world.device))
             planned = self._plan is not None and self._plan.outlines == survey.common.outlines
             digest = xxhash.xxh3_64_intdigest(ascii(survey.contents()).encode())
-            values.update(likeness.digests(survey, self._to_compare()))
-            return number, digest, planned, likeness.summary(values)
+            values.update(replica_check.digests(survey, self._to_compare()))
+            return number, digest, planned, replica_check.summary(values)
 
         steps, digests, planned, summaries = zip(*together(self._link, _SAVE, look), strict=True)
         survey, outlines = surveys[0], surveys[0].common.outlines
@@ -142,7 +143,7 @@ class Checkpoints:
             raise _unlike(self._link.all_gather(_SAVE, contents), other)
         self._saves += 1
         if len(set(summaries)) > 1:
-            notice = likeness.difference(self._link, _SAVE, values, summaries)
+            notice = replica_check.difference(self._link, _SAVE, values, summaries)
             self._told_of_difference = True
             if self._world.is_main:
                 warnings.warn(notice, stacklevel=3)
@@ -160,7 +161,7 @@ class Checkpoints:
 
     def _open_folder(self, step: int) -> None:
         """Fail at the first save, and not in the background, where no save can work."""
-        probe = publishing.staging_path(folders.path_of(self._folder, step))
+        probe = commit.staging_path(folders.path_of(self._folder, step))
 
         def claim() -> str:
             self._claim()
@@ -178,10 +179,10 @@ class Checkpoints:
             name = on_main(self._link, _SAVE, claim)
             together(self._link, _SAVE, partial(folders.await_path, self._folder / name))
         finally:
-            publishing.remove(probe)
+            commit.remove(probe)
 
     def _claim(self) -> None:
-        publishing.make_folder(self._folder)
+        commit.make_folder(self._folder)
         self._lock = self._background.lock(self._folder)
         folders.tidy(self._folder)
 

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from paceline.checkpoint import generators
-from paceline.checkpoint.classes import is_named_tuple
+from paceline.checkpoint.format.classes import is_named_tuple
+from paceline.checkpoint.format.reader import Reader, Stored
+from paceline.checkpoint.format.tensors import held, identity, is_divided
+from paceline.checkpoint.format.values import Place, dtype_name, refuse_absent, spell
 from paceline.checkpoint.objects import Stateful, listed, load_into, plain_key, plan_load, refilled
-from paceline.checkpoint.reading import Reader, Stored
-from paceline.checkpoint.tensors import held, identity, is_divided
-from paceline.checkpoint.values import Place, dtype_name, refuse_absent, spell
 from paceline.group import PerProcess
 from paceline.tensors.sharded import Pieces
 

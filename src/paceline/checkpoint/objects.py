@@ -18,9 +18,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from paceline.checkpoint.classes import is_named_tuple
-from paceline.checkpoint.tensors import held, is_divided
-from paceline.checkpoint.values import Place, spell
+from paceline.checkpoint.format.classes import is_named_tuple
+from paceline.checkpoint.format.tensors import held, is_divided
+from paceline.checkpoint.format.values import Place, spell
 from paceline.group import PerProcess
 from paceline.tensors.sharded import Pieces, is_dtensor
 

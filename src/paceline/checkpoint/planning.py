@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from paceline.checkpoint.boxes import Region, cut, tiles
-from paceline.checkpoint.values import dtype_name
+from paceline.checkpoint.format.regions import Region, cut, tiles
+from paceline.checkpoint.format.values import dtype_name
 from paceline.tensors.sharded import Index, Pieces
 
 # Smaller plain tensors come from the main process, as the values beside them do.

@@ -3,12 +3,18 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from paceline.checkpoint import publishing
 from paceline.checkpoint.agreement import on_main, together
-from paceline.checkpoint.folder import await_path
-from paceline.checkpoint.manifest import STATE, Manifest, process_file, tensor_file, write_json
-from paceline.checkpoint.snapshot import Snapshot
-from paceline.checkpoint.tensor_files import Written, write_tensors
+from paceline.checkpoint.format.manifest import (
+    STATE,
+    Manifest,
+    process_file,
+    tensor_file,
+    write_json,
+)
+from paceline.checkpoint.format.tensor_files import Written, write_tensors
+from paceline.checkpoint.staging import Snapshot
+from paceline.checkpoint.storage import commit
+from paceline.checkpoint.storage.folder import await_path
 from paceline.group.communicator import Link
 from paceline.group.transport.base import is_transport_error
 
@@ -17,7 +23,7 @@ def write_checkpoint(
     link: Link, snapshot: Snapshot, step: int, target: Path, claim: Callable[[], None]
 ) -> None:
     """Raises on every process where it fails on any. The main one first calls `claim`."""
-    staging = publishing.staging_path(target)
+    staging = commit.staging_path(target)
 
     def begin() -> str:
         claim()
@@ -27,14 +33,14 @@ def write_checkpoint(
     def finish(shares: list[dict[str, Written]]) -> None:
         files = {name: file for share in shares for name, file in share.items()}
         Manifest(step, link.size, files).write(staging)
-        publishing.publish(staging, target)
+        commit.publish(staging, target)
 
     try:
         shared = target.with_name(on_main(link, "begin", begin))
         shares = together(link, "write", lambda: _write_share(snapshot, shared, link.rank))
         on_main(link, "publish", lambda: finish(shares))
     except Exception as error:
-        publishing.remove(staging)  # Only the main process's exists.
+        commit.remove(staging)  # Only the main process's exists.
         raise _explained(error, step, target.parent) from error
 
 

@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from paceline.compat import environment
 from paceline.compat.launch import config_file, options, planning
 from paceline.compat.launch.options import OPTIONS
-from paceline.launching.running import run_job, say
+from paceline.compat.utils import environment
+from paceline.launching.launcher import run_job, say
 
 _SHORT = {"quiet": ["-q"], "tee": ["-t"]}
 _FILE_ONLY = ("distributed_type", "compute_environment")

@@ -47,10 +47,10 @@ def _parser() -> argparse.ArgumentParser:
 
 def _export(arguments: argparse.Namespace) -> None:
     # Imported late, so that --help does not wait for torch.
-    from paceline.checkpoint.exporting import open_checkpoint, stored_weights
-    from paceline.checkpoint.manifest import MANIFEST, STATE
-    from paceline.checkpoint.values import dtype_named
-    from paceline.checkpoint.weight_files import parse_size, weight_files, write_weights
+    from paceline.checkpoint.export import open_checkpoint, stored_weights
+    from paceline.checkpoint.format.manifest import MANIFEST, STATE
+    from paceline.checkpoint.format.values import dtype_named
+    from paceline.checkpoint.format.weight_files import parse_size, weight_files, write_weights
 
     out = arguments.out.expanduser()
     if out.suffix == ".safetensors" and not out.is_dir():

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from paceline.launching.job import Job
-from paceline.launching.running import run_job
+from paceline.launching.launcher import run_job
 
 
 def main(argv: Sequence[str]) -> int:

@@ -5,8 +5,8 @@ Every supported name imports from this module, whichever of Accelerate's it come
 
 from typing import Any as _Any
 
-from paceline.compat import names as _names
-from paceline.compat.serving import install
+from paceline.compat.shim import names as _names
+from paceline.compat.shim.finder import install
 
 __all__ = ["install", *_names.HOMES]
 

@@ -3,7 +3,8 @@
 import logging
 from typing import Any
 
-from paceline.compat import environment, rounds
+from paceline.compat.data import loops
+from paceline.compat.utils import environment
 from paceline.group.bootstrap.startup import started_world
 
 
@@ -27,7 +28,7 @@ class MultiProcessAdapter(logging.LoggerAdapter[logging.Logger]):
             if turn == rank:
                 self.logger.log(level, msg, *args, **kwargs)
             if in_turns:
-                rounds.together().barrier("logging in order")
+                loops.together().barrier("logging in order")
 
     def warning_once(self, *args: Any, **kwargs: Any) -> None:
         if repr(args) not in self._warned:
@@ -48,6 +49,6 @@ def tqdm(*args: Any, main_process_only: bool = True, **kwargs: Any) -> Any:
     """A progress bar that shows once on each machine."""
     from tqdm.auto import tqdm as bar
 
-    if main_process_only and not rounds.world().node.is_main:
+    if main_process_only and not loops.world().node.is_main:
         kwargs["disable"] = True
     return bar(*args, **kwargs)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from paceline.compat import rounds
+from paceline.compat.data import loops
 from paceline.compat.state import GradientState
 from paceline.optim.step import match_layouts
 
@@ -111,7 +111,7 @@ class AcceleratedScheduler:
             return
         if any(optimizer.step_was_skipped for optimizer in self.optimizers):
             return
-        for _ in range(1 if self.split_batches else rounds.world().size):
+        for _ in range(1 if self.split_batches else loops.world().size):
             # Padding can add steps, and OneCycleLR raises once it is past its end.
             end = getattr(self.scheduler, "total_steps", None)
             if end is None or self.split_batches or self.scheduler._step_count <= end:

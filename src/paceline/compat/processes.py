@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from paceline.compat import rounds
 from paceline.compat.constants import DistributedType
+from paceline.compat.data import loops
 
 Function = Callable[..., Any]
 
@@ -107,10 +107,10 @@ class Processes:
 @contextlib.contextmanager
 def _in_turn(goes_first: bool) -> Iterator[None]:
     if not goes_first:
-        rounds.together().barrier("main_process_first")
+        loops.together().barrier("main_process_first")
     yield
     if goes_first:
-        rounds.together().barrier("main_process_first")
+        loops.together().barrier("main_process_first")
 
 
 def _only(here: bool, function: Function | None) -> Function:
@@ -120,9 +120,9 @@ def _only(here: bool, function: Function | None) -> Function:
 
 
 def wait_for_everyone() -> None:
-    rounds.together().barrier("wait_for_everyone")
+    loops.together().barrier("wait_for_everyone")
 
 
 def writes_files(on_each_node: bool) -> bool:
-    world = rounds.world()
+    world = loops.world()
     return (world.node if on_each_node else world).is_main

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
-from paceline.compat import environment
 from paceline.compat.constants import DDPCommunicationHookType, DynamoBackend, member
-from paceline.compat.unsupported import refusal
+from paceline.compat.shim.unsupported import refusal
+from paceline.compat.utils import environment
 
 
 @dataclass

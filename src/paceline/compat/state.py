@@ -10,17 +10,18 @@ from typing import Any, ClassVar
 
 import torch
 
-from paceline.compat import environment, rounds
+from paceline.compat.backends.deepspeed_plugin import DeepSpeedPlugin
+from paceline.compat.backends.fsdp_plugin import FullyShardedDataParallelPlugin
 from paceline.compat.constants import DistributedType, PrecisionType, member
-from paceline.compat.deepspeed_plugin import DeepSpeedPlugin
-from paceline.compat.fsdp_plugin import FullyShardedDataParallelPlugin
+from paceline.compat.data import loops
 from paceline.compat.processes import Processes
 from paceline.compat.settings import (
     GradientAccumulationPlugin,
     ParallelismConfig,
     TorchDynamoPlugin,
 )
-from paceline.compat.unsupported import refusal
+from paceline.compat.shim.unsupported import refusal
+from paceline.compat.utils import environment
 from paceline.group import Group, init
 from paceline.group.bootstrap.startup import started_world
 from paceline.group.group import link_of
@@ -175,7 +176,7 @@ class AcceleratorState(PartialState):
         self._shared_state.update(vars(self))
 
     def _adopt_deepspeed(self) -> None:
-        connect_deepspeed(rounds.world())  # Before transformers loads a model through it.
+        connect_deepspeed(loops.world())  # Before transformers loads a model through it.
         first, *_ = plugins = list(self._named_plugins().values())
         for plugin in plugins:
             plugin.set_mixed_precision(self.mixed_precision)
@@ -265,19 +266,19 @@ class GradientState:
 
     @property
     def in_dataloader(self) -> bool:
-        return rounds.current_loop() is not None
+        return loops.current_loop() is not None
 
     @property
     def active_dataloader(self) -> Any:
-        return getattr(rounds.current_loop(), "loader", None)
+        return getattr(loops.current_loop(), "loader", None)
 
     @property
     def end_of_dataloader(self) -> bool:
-        loop = rounds.current_loop()
+        loop = loops.current_loop()
         return loop is not None and loop.is_last
 
     @property
     def remainder(self) -> int:
         """How many samples of the present round are no padding; -1 if it has none."""
-        loop = rounds.current_loop()
+        loop = loops.current_loop()
         return -1 if loop is None or loop.round.keep is None else loop.round.keep

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from paceline import tracking
-from paceline.compat import rounds
-from paceline.compat.availability import has_package
 from paceline.compat.constants import LoggerType, member
-from paceline.compat.unsupported import refusal
+from paceline.compat.data import loops
+from paceline.compat.shim.unsupported import refusal
+from paceline.compat.utils.imports import has_package
 from paceline.tensors.rng import Generators
 from paceline.tracking.values import Value, checked, hyperparameters, plain
 
@@ -21,7 +21,7 @@ def on_main_process(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def guarded(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if getattr(self, "main_process_only", False) and not rounds.world().is_main:
+        if getattr(self, "main_process_only", False) and not loops.world().is_main:
             return None
         return function(self, *args, **kwargs)
 
@@ -60,7 +60,7 @@ class _SinkTracker(GeneralTracker):
         self._next_step = 0
 
     def start(self) -> None:
-        if rounds.world().is_main and not self._is_open:
+        if loops.world().is_main and not self._is_open:
             with Generators():  # Vendors draw names from the global generators.
                 self._sink.__enter__()
             self._is_open = True

@@ -19,7 +19,6 @@ from paceline.group.bootstrap.cluster import interface_variables, scheduler_plac
 from paceline.group.bootstrap.network import interface_towards
 from paceline.launching import variables
 from paceline.launching.job import Job
-from paceline.launching.machines import LaunchError, Machines
 from paceline.launching.messages import (
     Exited,
     Failure,
@@ -31,6 +30,7 @@ from paceline.launching.messages import (
     Terminate,
     process_name,
 )
+from paceline.launching.rendezvous import LaunchError, Machines
 
 _TICK = 0.05
 # Both count from the first sign of a failure.

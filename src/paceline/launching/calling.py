@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from paceline.launching.job import Job
+from paceline.launching.launcher import supervise
 from paceline.launching.messages import Failure
 from paceline.launching.pickling import Pickled
-from paceline.launching.running import supervise
 
 T = TypeVar("T")
 

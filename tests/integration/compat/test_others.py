@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from paceline.compat import names, unsupported
+from paceline.compat.shim import names, unsupported
 from tests.integration.compat.launching import differences, on_paceline, start
 
 TWO_MACHINES = """

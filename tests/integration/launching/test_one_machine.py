@@ -9,8 +9,8 @@ import pytest
 
 from paceline.launching.calling import results_of
 from paceline.launching.job import Job
+from paceline.launching.launcher import run_job
 from paceline.launching.pickling import Pickled
-from paceline.launching.running import run_job
 from tests.launching.commands import (
     LAUNCH,
     descendants,

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from paceline.compat import metric_gathering, operations, rounds
 from paceline.compat.accelerator.core import Core
+from paceline.compat.data import loops, metric_gathering
+from paceline.compat.utils import operations
 
 
 class Collecting(Core):
@@ -29,4 +30,4 @@ class Collecting(Core):
     def check_trigger(self) -> bool:
         """Whether any process has set the trigger since the last check."""
         mine, self._trigger = self._trigger, False
-        return any(rounds.together().all_gather("check_trigger", mine))
+        return any(loops.together().all_gather("check_trigger", mine))

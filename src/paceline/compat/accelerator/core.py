@@ -8,15 +8,14 @@ from typing import Any, TypeVar
 
 import torch
 
-from paceline.compat import environment, trackers
+from paceline.compat import trackers
+from paceline.compat.backends.deepspeed_plugin import DeepSpeedPlugin
+from paceline.compat.backends.fsdp_plugin import FullyShardedDataParallelPlugin
+from paceline.compat.backends.reduction import Reduction
 from paceline.compat.constants import DistributedType
-from paceline.compat.deepspeed_plugin import DeepSpeedPlugin
-from paceline.compat.fsdp_plugin import FullyShardedDataParallelPlugin
-from paceline.compat.loaders import DataLoaderShard
-from paceline.compat.memory import release_memory
+from paceline.compat.data.loaders import DataLoaderShard
 from paceline.compat.optimizers import AcceleratedOptimizer, AcceleratedScheduler
 from paceline.compat.processes import Processes
-from paceline.compat.reduction import Reduction
 from paceline.compat.settings import (
     AORecipeKwargs,
     AutocastKwargs,
@@ -31,8 +30,10 @@ from paceline.compat.settings import (
     ProjectConfiguration,
     TorchDynamoPlugin,
 )
+from paceline.compat.shim.unsupported import refusal
 from paceline.compat.state import AcceleratorState, GradientState
-from paceline.compat.unsupported import refusal
+from paceline.compat.utils import environment
+from paceline.compat.utils.memory import release_memory
 from paceline.model.precision import check_precision
 
 Handler = TypeVar("Handler", bound=KwargsHandler)

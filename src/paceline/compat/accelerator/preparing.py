@@ -10,13 +10,14 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
-from paceline.compat import deepspeed_start, loaders, models
 from paceline.compat.accelerator.core import Core
-from paceline.compat.deepspeed_plugin import DummyOptim, DummyScheduler
-from paceline.compat.inspection import extract_model_from_parallel
+from paceline.compat.backends import deepspeed_engine, models
+from paceline.compat.backends.ddp import Replicated
+from paceline.compat.backends.deepspeed_plugin import DummyOptim, DummyScheduler
+from paceline.compat.backends.reduction import Reduction, reduction_of
+from paceline.compat.data import loaders
 from paceline.compat.optimizers import AcceleratedOptimizer, AcceleratedScheduler
-from paceline.compat.reduction import Reduction, reduction_of
-from paceline.compat.replicated import Replicated
+from paceline.compat.utils.inspection import extract_model_from_parallel
 from paceline.optim.optimizers import choose_fastest
 from paceline.parallel import DDP
 
@@ -65,7 +66,7 @@ class Preparing(Core):
         optimizers: Sequence[Optimizer] = (),
     ) -> Any:
         is_wrapped = isinstance(model, nn.parallel.DistributedDataParallel)
-        if not (is_wrapped or deepspeed_start.is_engine(model)) and not _is_sharded(model):
+        if not (is_wrapped or deepspeed_engine.is_engine(model)) and not _is_sharded(model):
             models.refuse_spread(model)
             model = self._start_model(model, placement, only_runs, optimizers)
         if reduction := reduction_of(model):
@@ -107,7 +108,7 @@ class Preparing(Core):
             self._reductions = [*others, reduction]
 
     def _prepare_deepspeed(self, found: list[Any]) -> list[Any]:
-        started = deepspeed_start.start(self, found)
+        started = deepspeed_engine.start(self, found)
         if started.engine is not None:
             self._models.append(started.engine)
         if started.optimizer is not None:

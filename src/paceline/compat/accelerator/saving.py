@@ -14,14 +14,16 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from paceline.checkpoint import publishing
-from paceline.compat import deepspeed_start, files, rounds, state_folders
+from paceline.checkpoint.storage import commit
 from paceline.compat.accelerator.core import Core
-from paceline.compat.inspection import extract_model_from_parallel
+from paceline.compat.backends import deepspeed_engine
+from paceline.compat.backends.reduction import Shards, reduction_of
+from paceline.compat.checkpoint import files, state_folders
+from paceline.compat.checkpoint.state_files import StateFiles, own_file
+from paceline.compat.data import loops
 from paceline.compat.processes import writes_files
-from paceline.compat.reduction import Shards, reduction_of
-from paceline.compat.state_files import StateFiles, own_file
-from paceline.compat.unsupported import refusal
+from paceline.compat.shim.unsupported import refusal
+from paceline.compat.utils.inspection import extract_model_from_parallel
 
 PathLike = str | os.PathLike[str]
 
@@ -32,10 +34,10 @@ class Saving(Core):
 
     def get_state_dict(self, model: Any, unwrap: bool = True) -> Any:
         """For a sharded model every process calls it, and only the main one gets the weights."""
-        if deepspeed_start.is_engine(model):
-            return deepspeed_start.weights(model)
+        if deepspeed_engine.is_engine(model):
+            return deepspeed_engine.weights(model)
         if isinstance(reduction := reduction_of(model), Shards):
-            rounds.together()
+            loops.together()
             return reduction.backend.weights()
         return (extract_model_from_parallel(model) if unwrap else model).state_dict()
 
@@ -101,11 +103,11 @@ class Saving(Core):
 
     @functools.cached_property
     def _handover(self) -> state_folders.Handover:
-        world, by_node = rounds.world(), self.project_configuration.save_on_each_node
+        world, by_node = loops.world(), self.project_configuration.save_on_each_node
         return state_folders.Handover(world.node if by_node else world)
 
     def _save_as_writer(self, state: StateFiles, target: Path) -> None:
-        rounds.fetch_idle()
+        loops.fetch_idle()
         self._handover.begin()
         with self._handover.announcing(), self._new_folder(target) as folder:
             state.write_shared(folder, state.run_save_hooks(folder))
@@ -114,7 +116,7 @@ class Saving(Core):
                 own_file(folder, rank).write_bytes(contents)
 
     def _hand_over(self, state: StateFiles, target: Path) -> None:
-        rounds.fetch_idle()
+        loops.fetch_idle()
         self._handover.begin()
         with tempfile.TemporaryDirectory() as scratch:
             # Hooks run on every process, and may make calls together.
@@ -128,7 +130,7 @@ class Saving(Core):
                 shutil.copytree(folder, target, copy_function=_copy_whole, dirs_exist_ok=True)
 
     def _save_together(self, state: StateFiles, target: Path) -> None:
-        link = rounds.together()
+        link = loops.together()
         with contextlib.ExitStack() as stack:
             made = stack.enter_context(self._new_folder(target)) if self.is_main_process else None
             folder = link.broadcast("save_state", made)
@@ -153,7 +155,7 @@ class Saving(Core):
         if project.automatic_checkpoint_naming and project.total_limit is not None:
             others = [path for _, path in self._numbered_checkpoints() if path != target]
             for old in others[: max(0, len(others) + 1 - project.total_limit)]:
-                publishing.remove(old)
+                commit.remove(old)
 
     def load_state(
         self,
@@ -195,5 +197,5 @@ class Saving(Core):
 
 
 def _copy_whole(source: str, destination: str) -> None:
-    staging = publishing.staging_path(Path(destination))
+    staging = commit.staging_path(Path(destination))
     os.replace(shutil.copyfile(source, staging), destination)

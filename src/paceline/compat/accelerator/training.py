@@ -8,11 +8,12 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from paceline.compat import deepspeed_start, models, rounds
 from paceline.compat.accelerator.preparing import Preparing
-from paceline.compat.reduction import reduction_of
+from paceline.compat.backends import deepspeed_engine, models
+from paceline.compat.backends.reduction import reduction_of
+from paceline.compat.data import loops
 from paceline.compat.settings import AutocastKwargs
-from paceline.compat.unsupported import refusal
+from paceline.compat.shim.unsupported import refusal
 from paceline.optim import gradients
 from paceline.tensors.sharded import is_dtensor
 
@@ -20,11 +21,11 @@ from paceline.tensors.sharded import is_dtensor
 class Training(Preparing):
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         """Every process calls it. The loss is divided by the number of accumulation steps."""
-        link = rounds.together()
-        if link.rank in rounds.idle_ranks():
+        link = loops.together()
+        if link.rank in loops.idle_ranks():
             loss = loss * 0.0
         if self.deepspeed_plugin is not None:
-            deepspeed_start.backward(self._deepspeed, loss, self.sync_gradients, kwargs)
+            deepspeed_engine.backward(self._deepspeed, loss, self.sync_gradients, kwargs)
             return
         if "learning_rate" in kwargs:
             self.lomo_backward(loss, kwargs["learning_rate"])
@@ -103,7 +104,7 @@ class Training(Preparing):
         chosen = self._unscaled(parameters)
         found = [parameter.grad for parameter in chosen if parameter.grad is not None]
         if any(map(is_dtensor, found)):
-            with rounds.together().guarded("clip_grad_norm_"):
+            with loops.together().guarded("clip_grad_norm_"):
                 return self._clip_shards(chosen, max_norm, norm_type).to(found[0].dtype)
         if norm_type != 2 or not found or not all(gradient.is_cpu for gradient in found):
             return torch.nn.utils.clip_grad_norm_(chosen, max_norm, norm_type)

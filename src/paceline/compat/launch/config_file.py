@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from paceline import documents
-from paceline.compat import environment
 from paceline.compat.launch import options
 from paceline.compat.launch.options import OPTIONS
+from paceline.compat.utils import environment
 
 _FOREIGN_SECTIONS = ("megatron_lm_config", "mpirun_config", "ipex_config")
 _SECTIONS = {option.section for option in OPTIONS.values() if option.section}

@@ -4,9 +4,10 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from paceline.compat import environment, serving
 from paceline.compat.constants import PrecisionType, member
-from paceline.compat.unsupported import refusal
+from paceline.compat.shim import finder
+from paceline.compat.shim.unsupported import refusal
+from paceline.compat.utils import environment
 from paceline.launching.calling import results_of
 from paceline.launching.job import Job
 from paceline.launching.pickling import Pickled
@@ -54,7 +55,7 @@ def debug_launcher(
 
 def _run(function: Callable[..., Any], args: Sequence[Any], **options: Any) -> None:
     call = Pickled(_without_result, functools.partial(function, *args))
-    setup = serving.install if serving.is_installed() else None
+    setup = finder.install if finder.is_installed() else None
     results_of(Job(function=call, setup=setup, **options))
 
 

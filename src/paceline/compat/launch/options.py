@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from paceline.compat import constants
-from paceline.compat.environment import truth
+from paceline.compat.utils.environment import truth
 
 Reader = Callable[[Any], Any]
 

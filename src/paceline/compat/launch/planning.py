@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from paceline.compat import environment
 from paceline.compat.launch.options import OPTIONS
-from paceline.compat.serving import install
+from paceline.compat.shim.finder import install
+from paceline.compat.utils import environment
 from paceline.launching.job import Job
 
 _STRATEGIES = {"use_fsdp": "FSDP", "use_deepspeed": "DEEPSPEED"}

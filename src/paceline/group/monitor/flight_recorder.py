@@ -17,7 +17,7 @@ import torch
 from paceline.group.transport.base import is_transport_error
 
 _LIBRARIES = (
-    f"{Path(__file__).parents[1]}{os.sep}",
+    f"{Path(__file__).parents[2]}{os.sep}",
     f"{Path(torch.__file__).parent}{os.sep}",
     "<frozen ",
 )

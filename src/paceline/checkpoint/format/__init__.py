@@ -1,0 +1,1 @@
+"""What a checkpoint holds, and how each part of it is encoded."""

@@ -1,0 +1,130 @@
+"""A checkpoint's list of its files, and the checks that they are whole."""
+
+import errno
+import json
+import stat
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any
+
+import xxhash
+
+from paceline.checkpoint.format.tensor_files import Written, write_file
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+STATE = "state.json"
+
+_DAMAGE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EIO)
+
+
+class Damaged(ValueError):
+    """A file is not as it was written. An older checkpoint may still be whole."""
+
+
+def process_file(rank: int) -> str:
+    return f"process-{rank:05}.json"
+
+
+def tensor_file(rank: int) -> str:
+    return f"tensors-{rank:05}.safetensors"
+
+
+def write_json(path: Path, document: Any, indent: int | None = None) -> Written:
+    return write_file(path, [json.dumps(document, indent=indent, allow_nan=False).encode(), b"\n"])
+
+
+@dataclass(frozen=True)
+class Manifest:
+    step: int
+    processes: int
+    files: Mapping[str, Written]
+
+    def write(self, folder: Path) -> None:
+        files = {name: file._asdict() for name, file in sorted(self.files.items())}
+        body = {"format": FORMAT, "step": self.step, "processes": self.processes, "files": files}
+        write_json(folder / MANIFEST, body | {"checksum": _checksum(body)}, indent=2)
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        """Raises `Damaged`, or a plain ValueError for one that must not be passed over."""
+        path = folder / MANIFEST
+        try:
+            with _noticing_damage(path):
+                _size_of(path)
+                body = json.loads(path.read_bytes())
+            version, names = body["format"], list(body.get("files", ()))
+        except Damaged:
+            raise
+        except (ValueError, KeyError, TypeError, RecursionError):
+            raise Damaged(f"{path} is not a checkpoint's manifest") from None
+        # Before the checksum, which a later format may compute in another way.
+        if type(version) is int and version > FORMAT:
+            raise ValueError(
+                f"{folder} has format {version}, but this Paceline reads up to format {FORMAT}. "
+                "Upgrade Paceline."
+            )
+        for name in filter(_leads_outside, map(str, names)):
+            raise ValueError(
+                f"{path} lists {name!r}, but a checkpoint's files must be inside {folder}. "
+                "Paceline did not write this manifest."
+            )
+        if body.pop("checksum", None) != _checksum(body):
+            raise Damaged(f"{path} does not match its checksum")
+        try:
+            files = {name: Written(**file) for name, file in body["files"].items()}
+            manifest = cls(body["step"], body["processes"], files)
+            if len(files) == 2 * manifest.processes + 1 and manifest._has_every_file():
+                return manifest
+        except (KeyError, TypeError, AttributeError):
+            pass
+        raise Damaged(f"{path} does not list the files of a checkpoint")
+
+    def verify(self, folder: Path, rank: int = 0, size: int = 1) -> None:
+        """Read this process's share of the files, and raise `Damaged` where one has changed."""
+        largest_first = sorted(self.files.items(), key=lambda item: -item[1].size)
+        block = memoryview(bytearray(2**20))
+        for name, written in largest_first[rank::size]:
+            path, digest = folder / name, xxhash.xxh3_128()
+            with _noticing_damage(path):
+                if (found := _size_of(path)) != written.size:
+                    raise Damaged(f"{path} has {found} bytes in place of {written.size}")
+                with open(path, "rb", buffering=0) as file:
+                    while count := file.readinto(block):
+                        digest.update(block[:count])
+            if digest.hexdigest() != written.checksum:
+                raise Damaged(f"{path} does not match its checksum")
+
+    def _has_every_file(self) -> bool:
+        ranks = range(self.processes)
+        expected = {STATE, *map(process_file, ranks), *map(tensor_file, ranks)}
+        return self.processes > 0 and expected == set(self.files)
+
+
+def _checksum(body: dict[str, Any]) -> str:
+    text = json.dumps(body, sort_keys=True, separators=(",", ":"))
+    return xxhash.xxh3_128_hexdigest(text.encode())
+
+
+def _leads_outside(name: str) -> bool:
+    paths = (PurePosixPath(name), PureWindowsPath(name))
+    return any(path.anchor or ".." in path.parts for path in paths)
+
+
+def _size_of(path: Path) -> int:
+    found = path.stat()
+    if not stat.S_ISREG(found.st_mode):
+        raise Damaged(f"{path} is not a file")
+    return found.st_size
+
+
+@contextmanager
+def _noticing_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _DAMAGE:
+            raise
+        raise Damaged(f"{path} cannot be read ({error.strerror})") from None

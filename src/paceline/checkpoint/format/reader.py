@@ -1,0 +1,153 @@
+"""A verified checkpoint: its trees, with meta tensors that stand for the stored ones."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline.checkpoint.format.manifest import STATE, Manifest, process_file, tensor_file
+from paceline.checkpoint.format.regions import CHUNK_BYTES, Region, cut, overlaps, tiles
+from paceline.checkpoint.format.tensor_files import read_into, read_starts
+from paceline.checkpoint.format.tensors import is_raw
+from paceline.checkpoint.format.values import Decoder, dtype_named
+from paceline.group import PerProcess
+from paceline.tensors.sharded import Box, Index
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """A tensor on the disk, in chunks, each in the file of the process that wrote it."""
+
+    key: str
+    dtype: torch.dtype
+    shape: Index
+    regions: list[Region]
+    writers: list[int]
+
+
+class Reader:
+    """Reads for process `rank` of `size`, whatever their number was at the save."""
+
+    def __init__(self, folder: Path, manifest: Manifest, rank: int = 0, size: int = 1) -> None:
+        self.folder = folder
+        self._manifest = manifest
+        self._rank, self._size = rank, size
+        self._files: dict[str, _File] = {}
+        self._starts: dict[int, dict[str, int]] = {}
+        self._stand_ins: dict[int, tuple[Tensor, Stored]] = {}
+        self._rows, self._block = _Scratch(), _Scratch()
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._file(STATE).document["state"])
+
+    def tree(self, name: str) -> Any:
+        file = self._file(STATE)
+        return file.decode(file.document["state"][name])
+
+    def random_state(self) -> Any:
+        file = self._file(process_file(self._rank % self._manifest.processes))
+        return file.decode(file.document["random"])
+
+    def stored(self, stand_in: object) -> Stored | None:
+        """What a meta tensor from `tree` stands for."""
+        return self._stand_ins.get(id(stand_in), (None, None))[1]
+
+    def read(self, stored: Stored) -> Tensor:
+        tensor = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
+        self.fill(stored, [Box((0,) * tensor.ndim, tensor)] if tensor.numel() else [])
+        return tensor
+
+    def blocks(self, stored: Stored, dtype: torch.dtype) -> Iterator[Tensor]:
+        """The tensor's elements in row-major order, a block at a time, all in one memory."""
+        for region in cut(Region((0,) * len(stored.shape), stored.shape), dtype.itemsize):
+            block = self._block.tensor(region.sizes, dtype)
+            self.fill(stored, [Box(region.offsets, block)])
+            yield block
+
+    def fill(self, stored: Stored, boxes: Sequence[Box]) -> None:
+        """Copy into parts of a tensor, reading only the stored rows that they need."""
+        wanted = [Region(offsets, tuple(part.shape)) for offsets, part in boxes]
+        for overlap in overlaps(stored.regions, wanted):
+            chunk, writer = stored.regions[overlap.stored], stored.writers[overlap.stored]
+            path = self.folder / tensor_file(writer)
+            if writer not in self._starts:
+                self._starts[writer] = read_starts(path)
+            start = self._starts[writer][f"{stored.key}{chunk}"]
+            target = boxes[overlap.wanted].tensor[overlap.in_wanted.slices()]
+            shape = (*overlap.in_stored.sizes[:1], *chunk.sizes[1:])
+            if shape:
+                row_bytes = chunk.numel // chunk.sizes[0] * stored.dtype.itemsize
+                start += overlap.in_stored.offsets[0] * row_bytes
+            if is_raw(target) and (target.shape, target.dtype) == (shape, stored.dtype):
+                read_into(target, path, start)
+            else:
+                rows = self._rows.tensor(shape, stored.dtype)
+                read_into(rows, path, start)
+                # The rows begin where the overlap does; the other dimensions, at the chunk's edge.
+                origin = (*overlap.in_stored.offsets[:1], *(0 for _ in shape[1:]))
+                target.copy_(rows[overlap.in_stored.slices(origin)])
+
+    def _stand_in(self, stored: Stored) -> Tensor:
+        meta = torch.empty(stored.shape, dtype=stored.dtype, device="meta")
+        self._stand_ins[id(meta)] = meta, stored
+        return meta
+
+    def _per_process(self, number: int) -> PerProcess:
+        files = [self._file(process_file(rank)) for rank in range(self._manifest.processes)]
+        saved = tuple(file.decode(file.document["values"][number]) for file in files)
+        value = saved[self._rank] if self._rank < len(saved) else None
+        return PerProcess(value, saved, saved[self._rank :: self._size])
+
+    def _file(self, name: str) -> "_File":
+        if name not in self._files:
+            self._files[name] = _File(self, self.folder / name, self._manifest.processes)
+        return self._files[name]
+
+
+class _File(Decoder):
+    """A JSON file: trees, and the table of the tensors that they name."""
+
+    def __init__(self, reader: Reader, path: Path, processes: int) -> None:
+        self.document = json.loads(path.read_bytes())
+        self._reader = reader
+        self._path = path
+        self._ranks = range(processes)
+        self._stand_ins: dict[str, Tensor] = {}
+
+    def tensor(self, key: str) -> Tensor:
+        if key not in self._stand_ins:
+            self._stand_ins[key] = self._reader._stand_in(self._stored(key))
+        return self._stand_ins[key]
+
+    def contents(self, key: str) -> Tensor:
+        return self._reader.read(self._stored(key))
+
+    def per_process(self, number: int) -> PerProcess:
+        return self._reader._per_process(number)
+
+    def _stored(self, key: str) -> Stored:
+        entry = self.document["tensors"][key]
+        shape, writers = tuple(entry["shape"]), [writer for writer, _, _ in entry["chunks"]]
+        regions = [Region(tuple(offsets), tuple(sizes)) for _, offsets, sizes in entry["chunks"]]
+        if not tiles(regions, shape) or not all(writer in self._ranks for writer in writers):
+            raise ValueError(f"{self._path} does not say where all of {key} is.")
+        return Stored(key, dtype_named(entry["dtype"]), shape, regions, writers)
+
+
+class _Scratch:
+    """Reused, since the allocator holds on to many times what short-lived blocks need."""
+
+    def __init__(self) -> None:
+        self._memory = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    def tensor(self, shape: Index, dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if len(self._memory) < size:
+            self._memory = torch.empty(max(size, CHUNK_BYTES), dtype=torch.uint8, device="cpu")
+        return self._memory[:size].view(dtype).view(shape)

@@ -1,0 +1,75 @@
+"""Live tensors: which can be stored, and which are the same one."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline.checkpoint.format.values import Place, spell
+from paceline.tensors.sharded import Pieces, is_dtensor
+
+
+def is_divided(value: object) -> bool:
+    return isinstance(value, Pieces) or is_dtensor(value)
+
+
+def is_raw(tensor: Tensor) -> bool:
+    """Whether its memory is its elements' bytes, in order, on the CPU."""
+    plain = type(tensor) is Tensor and not (tensor.is_conj() or tensor.is_neg())
+    return plain and tensor.is_cpu and tensor.is_contiguous()
+
+
+def identity(tensor: Tensor | Pieces) -> Hashable:
+    """Equal for tied weights, which `state_dict()` returns as separate views of one memory."""
+    if isinstance(tensor, Pieces):
+        return id(tensor)
+    local = _unwrapped(getattr(tensor, "_local_tensor", tensor))
+    # Not the address: every empty shard has the same, so processes would see different ties.
+    memory = local.untyped_storage()._cdata
+    view = (local.storage_offset(), local.stride(), local.is_conj(), local.is_neg())
+    return memory, view, tensor.shape, tensor.dtype, getattr(tensor, "placements", None)
+
+
+def held(tensor: Tensor | Pieces, place: Place) -> Pieces:
+    """This process's parts of a tensor, each a plain view of the live memory."""
+    if isinstance(tensor, Tensor):
+        if torch.nn.parameter.is_lazy(tensor):
+            raise ValueError(f"{spell(place)} has no shape yet. Run the model once first.")
+        if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
+            raise TypeError(
+                f"{spell(place)} is a sparse, nested or quantized tensor, which a checkpoint "
+                "cannot store. Have state_dict() return the dense tensors that it is made of."
+            )
+    try:
+        pieces = Pieces.of(tensor)
+    except ValueError as error:
+        raise ValueError(f"{spell(place)}: {error}") from None
+    if all(type(part) is Tensor and not part.is_meta for _, part in pieces.boxes):
+        return pieces
+    boxes = [(offsets, _unwrapped(part)) for offsets, part in pieces.boxes]
+    for _, part in boxes:
+        if part.is_meta:
+            raise ValueError(
+                f"{spell(place)} is on the meta device, and so has no memory. "
+                "Call to_empty(device=...) on its module first."
+            )
+        if hasattr(part, "__tensor_flatten__"):
+            raise TypeError(
+                f"{spell(place)} is a {type(part).__name__}, which a checkpoint cannot store. "
+                "Have state_dict() return the plain tensors that it is made of."
+            )
+    return Pieces(pieces.shape, pieces.dtype, boxes)
+
+
+def _unwrapped(tensor: Any) -> Tensor:
+    """The inside of a subclass that only wraps one tensor, as torchao's float8 weights do."""
+    while hasattr(tensor, "__tensor_flatten__"):
+        inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        alike = [one for one in inner if (one.shape, one.dtype) == (tensor.shape, tensor.dtype)]
+        # Beside it there may be a cached scale, which is computed from it.
+        if len(alike) != 1 or any(one.numel() > 1 for one in inner if one is not alike[0]):
+            break
+        tensor = alike[0]
+    plain: Tensor = tensor
+    return plain

@@ -1,0 +1,156 @@
+"""The state at one moment: its values as JSON, and its tensors copied to reused memory."""
+
+import ctypes
+import mmap
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline.checkpoint import generators
+from paceline.checkpoint.format.tensors import held, identity, is_divided, is_raw
+from paceline.checkpoint.format.values import Encoder, Place, spell
+from paceline.checkpoint.planning import Chunk, Outline, Plan, outline_of
+from paceline.tensors.sharded import Pieces
+
+# A power of two, to which torch rounds pinned memory up.
+_SLAB_BYTES = 256 * 2**20
+_ALIGNMENT = 64
+
+
+class _Own(Encoder):
+    """Collects the tensors of values that this process has for itself."""
+
+    prefix = "process"
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, Pieces] = {}
+        self.outlines: dict[str, Outline] = {}
+        # Each tensor is kept, so that a later one cannot take its identity.
+        self._seen: dict[Hashable, tuple[str, object]] = {}
+
+    def tensor(self, tensor: Tensor | Pieces, place: Place) -> str:
+        if is_divided(tensor):
+            raise TypeError(f"{spell(place)} is sharded, so it does not belong in a PerProcess.")
+        return self._add(tensor, place)
+
+    def per_process(self, value: Any, place: Place) -> int:
+        raise TypeError(f"{spell(place)} is a PerProcess inside another. Keep the outer one.")
+
+    def _add(self, tensor: Tensor | Pieces, place: Place) -> str:
+        pieces, same = held(tensor, place), identity(tensor)
+        if same not in self._seen:
+            key = "/".join(map(str, (self.prefix, *place)))
+            while key in self.tensors:
+                key += "'"
+            self._seen[same] = key, tensor
+            self.tensors[key] = pieces
+            self.outlines[key] = outline_of(pieces, divided=is_divided(tensor))
+        return self._seen[same][0]
+
+
+class _Common(_Own):
+    """Collects the tensors that all processes have, or hold between them."""
+
+    prefix = "state"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.own = _Own()
+        self.own_values: list[Any] = []
+        self.own_places: list[str] = []
+
+    def tensor(self, tensor: Tensor | Pieces, place: Place) -> str:
+        return self._add(tensor, place)
+
+    def per_process(self, value: Any, place: Place) -> int:
+        self.own_values.append(self.own.encode(value, place))
+        self.own_places.append(spell(place))
+        return len(self.own_values) - 1
+
+
+class Survey:
+    """A walk through the state dicts, which copies no tensor and talks to no other process."""
+
+    def __init__(self, trees: Mapping[str, Any], device: torch.device) -> None:
+        self.common = common = _Common()
+        self.own = common.own
+        self.state = {name: common.encode(tree, (name,)) for name, tree in trees.items()}
+        self.random = self.own.encode(generators.capture(device), ("random",))
+
+    def contents(self) -> list[str]:
+        """What must be alike on every process."""
+        tensors = (
+            f"{key} ({'sharded ' if one.held is not None else ''}{one.dtype}, {one.shape})"
+            for key, one in self.common.outlines.items()
+        )
+        return [*self.state, *tensors, *(f"{at} (PerProcess)" for at in self.common.own_places)]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """This process's files. `state` counts on the main process only."""
+
+    state: dict[str, Any]
+    process: dict[str, Any]
+    tensors: dict[str, Tensor]
+
+
+class Buffers:
+    """Memory that every save reuses: touching fresh pages takes longer than the copy itself."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._pinned = device.type == "cuda"
+        self._slabs: list[Tensor] = []
+
+    def snapshot(self, survey: Survey, plan: Plan, rank: int) -> Snapshot:
+        """The last snapshot must have been written, since this one takes its memory."""
+        own = Plan.for_one(survey.own.outlines, rank)
+        pieces = survey.common.tensors | survey.own.tensors
+        sources = {
+            chunk.name: _source(pieces[chunk.key], chunk) for chunk in (*plan.mine, *own.mine)
+        }
+        process = {"values": survey.common.own_values, "random": survey.random}
+        return Snapshot(
+            {"state": survey.state, "tensors": plan.table},
+            process | {"tensors": own.table},
+            self._copy(sources),
+        )
+
+    def _copy(self, sources: dict[str, Tensor]) -> dict[str, Tensor]:
+        sizes = [-(-source.nbytes // _ALIGNMENT) * _ALIGNMENT for source in sources.values()]
+        remaining, slab, used = sum(sizes), -1, 0
+        copies = {}
+        for (name, source), size in zip(sources.items(), sizes, strict=True):
+            while slab < 0 or used + size > self._slabs[slab].numel():
+                slab, used = slab + 1, 0
+                if slab == len(self._slabs) or self._slabs[slab].numel() < size:
+                    self._slabs[slab : slab + 1] = [self._allocate(remaining)]
+            memory = self._slabs[slab][used : used + source.nbytes]
+            copies[name] = memory.view(source.dtype).view(source.shape)
+            if is_raw(source) and torch.get_num_threads() == 1:
+                # A tenth faster than torch's copy on one thread.
+                ctypes.memmove(memory.data_ptr(), source.data_ptr(), source.nbytes)
+            else:
+                copies[name].copy_(source, non_blocking=self._pinned and source.is_cuda)
+            used, remaining = used + size, remaining - size
+        for device in {source.device for source in sources.values() if source.is_cuda}:
+            torch.cuda.current_stream(device).synchronize()
+        return copies
+
+    def _allocate(self, wanted: int) -> Tensor:
+        size = min(_SLAB_BYTES, 1 << (wanted - 1).bit_length())
+        with torch.inference_mode(False):  # A later save may be outside it.
+            if self._pinned:
+                return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+            # A shared mapping: private pages would fault again after a loader forks its workers.
+            return torch.frombuffer(mmap.mmap(-1, size), dtype=torch.uint8)
+
+
+def _source(pieces: Pieces, chunk: Chunk) -> Tensor:
+    offsets, part = pieces.boxes[chunk.box]
+    if part.shape == chunk.region.sizes:
+        return part
+    return part[chunk.region.slices(offsets)]

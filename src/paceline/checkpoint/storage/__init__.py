@@ -1,0 +1,1 @@
+"""Where checkpoints lie, and how one appears there whole or not at all."""

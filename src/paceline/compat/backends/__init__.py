@@ -1,0 +1,1 @@
+"""Prepared models, under DDP, FSDP or DeepSpeed."""

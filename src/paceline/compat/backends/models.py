@@ -1,0 +1,188 @@
+"""Preparing a model: its device, its precision, its strategy and its compilation."""
+
+import functools
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from paceline.compat.backends.ddp import Replicated
+from paceline.compat.backends.reduction import Reduction, Replicas, Shards
+from paceline.compat.constants import DDPCommunicationHookType
+from paceline.compat.data import loops
+from paceline.compat.optimizers import AcceleratedOptimizer
+from paceline.compat.settings import (
+    AutocastKwargs,
+    DistributedDataParallelKwargs,
+    TorchDynamoPlugin,
+)
+from paceline.compat.shim.unsupported import refusal
+from paceline.compat.utils import environment
+from paceline.compat.utils.inspection import extract_model_from_parallel
+from paceline.compat.utils.structures import convert_to_fp32
+from paceline.model.blocks import repeated_blocks
+from paceline.model.meta_init import allocate
+from paceline.model.parameters import rebinding
+from paceline.model.placement import follow_main
+from paceline.model.precision import COMPUTE_DTYPES
+from paceline.optim.optimizers import parameters_of
+from paceline.parallel import DDP, FSDP, Strategy
+from paceline.parallel.backend import Backend, Setup
+from paceline.parallel.start import start_backend
+from paceline.tensors.sharded import is_dtensor
+
+OnForward = Callable[[Reduction], None]
+
+under_fsdp: WeakSet[nn.Module] = WeakSet()  # On one process too, where they stay whole.
+_successors = WeakIdKeyDictionary()  # Of parameters that sharding replaced.
+
+
+def autocast(precision: str, device: torch.device, handler: AutocastKwargs) -> torch.autocast:
+    return torch.autocast(device.type, COMPUTE_DTYPES[precision], **handler.to_kwargs())
+
+
+def add_autocast(
+    model: nn.Module, precision: str, device: torch.device, handler: AutocastKwargs
+) -> None:
+    """Make `forward` compute in this precision and return float32. A copy of the model does too."""
+    extract_model_from_parallel(model, keep_fp32_wrapper=False)
+    if precision == "no":
+        return
+    original = model.forward
+    is_method = getattr(original, "__self__", None) is model
+    function: Any = original.__func__ if is_method else original  # type: ignore[attr-defined]
+
+    @functools.wraps(function)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        with autocast(precision, device, handler):
+            return convert_to_fp32(function(*args, **kwargs))
+
+    vars(model)["_original_forward"] = original
+    model.forward = types.MethodType(forward, model) if is_method else forward
+
+
+def start(strategy: Strategy, model: nn.Module, precision: str, *, alone: bool = False) -> Backend:
+    """The optimizers stay the script's to step, so the back end gets none."""
+    world = loops.world()
+    chosen: Any = None if precision == "no" else precision
+    setup = Setup(
+        group=world.alone if alone else world, model=model, optimizers=[], precision=chosen
+    )
+    if not isinstance(strategy, FSDP):
+        _refuse_empty("meta" in _device_kinds(model))
+    if not alone:
+        loops.together()
+    return start_backend(strategy, setup)
+
+
+def ddp_strategy(handler: DistributedDataParallelKwargs) -> DDP:
+    """The handler's other fields ask for what this DDP always does, such as allow unused layers."""
+    hooks = DDPCommunicationHookType
+    compressions: dict[str, Any] = {hooks.NO: None, hooks.FP16: "fp16", hooks.BF16: "bf16"}
+    if handler.comm_hook not in compressions or handler.comm_wrapper != hooks.NO:
+        what = f"comm_hook={handler.comm_hook!s} with comm_wrapper={handler.comm_wrapper!s}"
+        raise refusal(what, "Use comm_hook=FP16 or BF16, without a wrapper.")
+    return DDP(bucket_mb=handler.bucket_cap_mb, compression=compressions[handler.comm_hook])
+
+
+def replicate(
+    model: nn.Module, handler: DistributedDataParallelKwargs, precision: str, on_forward: OnForward
+) -> nn.Module:
+    reduction = Replicas(start(ddp_strategy(handler), model, precision), on_forward)
+    reduction.broadcasts_buffers = handler.broadcast_buffers
+    reduction.lends_buckets = handler.gradient_as_bucket_view
+    return Replicated(model, reduction)
+
+
+def shard(
+    model: nn.Module,
+    strategy: Strategy,
+    precision: str,
+    optimizers: Sequence[Optimizer],
+    on_forward: OnForward,
+) -> None:
+    names = WeakIdKeyDictionary({parameter: name for name, parameter in model.named_parameters()})
+    own = [one for one in optimizers if all(p in names for p in parameters_of(one))]
+    with rebinding(model, own):
+        _complete_from_main(model)
+        for parameter in model.parameters() if precision != "no" else ():
+            if parameter.requires_grad and parameter.dtype in COMPUTE_DTYPES.values():
+                parameter.data = parameter.data.float()  # As Accelerate does, under FSDP alone.
+        backend = start(strategy, model, precision)
+    under_fsdp.add(model)
+    if any(map(is_dtensor, model.parameters())):
+        Shards(backend, on_forward)
+        replaced = dict(model.named_parameters())
+        _successors.update({parameter: replaced[name] for parameter, name in names.items()})
+
+
+def _complete_from_main(model: nn.Module) -> None:
+    """With `cpu_ram_efficient_loading`, transformers leaves parts out on the other processes."""
+    link = loops.together()
+    is_empty = "meta" in _device_kinds(model)
+    _refuse_empty(link.broadcast("prepare", is_empty))
+    if environment.flag("FSDP_CPU_RAM_EFFICIENT_LOADING") or any(
+        link.all_gather("prepare", is_empty)
+    ):
+        allocate(model, [], torch.device("cpu"))
+        with link.guarded("the sending of the main process's buffers"):
+            follow_main(link, model.buffers())  # The back end sends only those that are saved.
+
+
+def follow_sharding(prepared: AcceleratedOptimizer) -> None:
+    """For an optimizer that is prepared after its model, or that spans several."""
+    optimizer = prepared.optimizer
+    for group in optimizer.param_groups:
+        parameters: list[Tensor] = group["params"]
+        if any(p in _successors and optimizer.state.get(p) for p in parameters):
+            raise ValueError(
+                "This optimizer has state for parameters that FSDP has since sharded. "
+                "Prepare it in one call with its model, or load its state afterwards."
+            )
+        parameters[:] = [_successors.get(parameter, parameter) for parameter in parameters]
+    if len(set(map(is_dtensor, parameters_of(optimizer)))) > 1:
+        from torch.distributed.tensor.experimental import implicit_replication
+
+        prepared.around_step = implicit_replication  # Or `foreach` refuses the mixture.
+
+
+def compile_in_place(model: nn.Module, plugin: TorchDynamoPlugin, *, by_block: bool) -> None:
+    if "backend" in (options := plugin.to_kwargs()):
+        blocks = repeated_blocks(model) if by_block or plugin.use_regional_compilation else []
+        for module in blocks or [model]:
+            # As `Module.compile` does, which would capture nothing of torch's own modules.
+            module._compiled_call_impl = functools.partial(torch.compile(_call, **options), module)
+
+
+def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return module._call_impl(*args, **kwargs)
+
+
+def move(model: nn.Module, device: torch.device) -> None:
+    """A model that is there already is left alone, since a quantized one refuses `to`."""
+    _refuse_empty("meta" in _device_kinds(model))
+    here = torch.empty(0, device=device).device
+    if any(tensor.device != here for tensor in (*model.parameters(), *model.buffers())):
+        model.to(device)
+
+
+def _device_kinds(model: nn.Module) -> set[str]:
+    return {tensor.device.type for tensor in (*model.parameters(), *model.buffers())}
+
+
+def _refuse_empty(is_empty: bool) -> None:
+    if is_empty:
+        raise refusal(
+            "Preparing a model on the meta device",
+            "Load its weights first, or use paceline.Engine and its load_weights.",
+        )
+
+
+def refuse_spread(model: nn.Module) -> None:
+    if len(places := set(getattr(model, "hf_device_map", {}).values())) > 1:
+        raise refusal(f"A model with a device_map over {sorted(map(str, places))}", "Use FSDP.")

@@ -1,0 +1,262 @@
+"""Averaging a prepared model's gradients, by driving one of the engine's back ends.
+
+Accelerate's scripts run the backward pass themselves, so the back end is entered around
+`accelerator.backward`. A bare `loss.backward()` is noticed by hooks on the model's outputs.
+"""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch._compile import _disable_dynamo
+from torch.utils.hooks import RemovableHandle
+
+from paceline.compat.data import loops
+from paceline.compat.utils.structures import leaves
+from paceline.model.placement import follow_main, saved_buffers
+from paceline.optim import gradients
+from paceline.parallel.backend import Backend
+from paceline.tensors.nested import named_fields
+from paceline.tensors.sharded import is_dtensor
+
+ATTRIBUTE = "_paceline_reduction"
+
+
+class Reduction(ABC):
+    def __init__(self, backend: Backend, on_forward: Callable[["Reduction"], None]) -> None:
+        self.backend = backend
+        self.syncs = True
+        self._on_forward = on_forward
+        self._is_driven = False
+        self._leaf_hooks: list[RemovableHandle] = []
+        self._bare_pass: contextlib.ExitStack | None = None
+
+    @property
+    def trains(self) -> bool:
+        return any(parameter.requires_grad for parameter in self.backend.parameters)
+
+    @contextlib.contextmanager
+    def syncing(self, wanted: bool) -> Iterator[None]:
+        earlier, self.syncs = self.syncs, wanted
+        try:
+            yield
+        finally:
+            self.syncs = earlier
+
+    @contextlib.contextmanager
+    def around_backward(self, is_only_model: bool) -> Iterator[None]:
+        self._is_driven = True
+        try:
+            with self._reducing(is_only_model):
+                yield
+        finally:
+            self._is_driven = False
+
+    @_disable_dynamo
+    def watch(self, output: Any) -> None:
+        """Called with what the model returns."""
+        if torch.is_grad_enabled() and torch._C._current_graph_task_id() == -1:
+            self._on_forward(self)
+            self._bare_pass = None  # One that raised was never closed.
+            while self._leaf_hooks:
+                self._leaf_hooks.pop().remove()
+            computed = _computed_tensors(output)
+            for tensor in computed:
+                tensor.register_hook(self._on_gradient)
+            if not computed:  # They may be inside an object, such as a distribution.
+                weights = self.backend.trainable()
+                self._leaf_hooks = [one.register_hook(self._on_gradient) for one in weights]
+
+    def _on_gradient(self, gradient: Tensor | None) -> Tensor | None:
+        if self._is_driven:
+            return None
+        if self._bare_pass is None:
+            if not self._takes_part():
+                return None
+            loops.together()
+            self._bare_pass = contextlib.ExitStack()
+            self._bare_pass.enter_context(self._reducing(True))
+            torch.autograd.Variable._execution_engine.queue_callback(self._end_bare_pass)
+        is_idle = self.backend.link.rank in loops.idle_ranks()
+        return torch.zeros_like(gradient) if is_idle and gradient is not None else None
+
+    def _takes_part(self) -> bool:
+        """In the pass that autograd is running through the model."""
+        return True
+
+    def _end_bare_pass(self) -> None:
+        stack, self._bare_pass = self._bare_pass, None
+        if stack is not None:
+            stack.close()
+
+    def _finish(self, factor: float, used: list[bool]) -> None:
+        """A parameter that no process has used is left without a gradient."""
+        backend, link = self.backend, self.backend.link
+        pairs = zip(used, backend.parameters, strict=True)
+        with link.agreed(
+            "backward", any(p.requires_grad and not mine for mine, p in pairs)
+        ) as gaps:
+            backend.wait()
+        if gaps:
+            used = list(map(any, zip(*link.all_gather("backward", used), strict=True)))
+        backend.finish(factor, lambda: used)
+
+    @abstractmethod
+    def _reducing(self, is_only_model: bool) -> contextlib.AbstractContextManager[None]: ...
+
+
+class Replicas(Reduction):
+    """Without a sync, gradients just add up in `.grad`. A sync averages whatever is there."""
+
+    broadcasts_buffers = True
+    lends_buckets = False  # Whether `.grad` may stay in a bucket, which the next pass writes over.
+    _has_unsynced = False
+    _owed: frozenset[Tensor] = frozenset()  # Those that have trained since the last sync.
+
+    def _takes_part(self) -> bool:
+        """Not while it is frozen, nor in `autograd.grad`, which one process may call alone."""
+        if torch.autograd._is_checkpoint_valid():
+            return self.trains
+        return any(map(_will_get_gradient, self.backend.trainable()))
+
+    @contextlib.contextmanager
+    def _reducing(self, is_only_model: bool) -> Iterator[None]:
+        if self.syncs and is_only_model:
+            with self._averaging():
+                yield
+            return
+        # Which of several models the pass reaches is known only afterwards.
+        before = None if is_only_model else self._marks()
+        self._owed |= frozenset(self.backend.trainable())
+        yield
+        self._has_unsynced |= before is None or before != self._marks()
+        if self.syncs:
+            with self.backend.link.agreed("backward", self._has_unsynced) as anywhere:
+                pass
+            if anywhere:
+                with self._averaging():
+                    pass
+            self._owed = frozenset()
+
+    def _marks(self) -> list[tuple[int, int] | None]:
+        found = (parameter.grad for parameter in self.backend.parameters)
+        return [None if one is None else (id(one), one._version) for one in found]
+
+    @contextlib.contextmanager
+    def _averaging(self) -> Iterator[None]:
+        backend = self.backend
+        # `begin` would set these aside as summed already, and they may be this process's own.
+        held: dict[Tensor, Tensor] = {p: p.grad for p in backend.parameters if p.grad is not None}
+        for parameter in held:
+            parameter.grad = None
+        frozen_since = [p for p in self._owed if not p.requires_grad]
+        with _thawed(frozen_since):
+            backend.begin()
+            summed = backend.trainable()
+        for parameter in summed:
+            parameter.grad = held.get(parameter)
+        try:
+            with backend.link.guarded("the gradient reduction in backward"), backend.reducing(True):
+                yield
+            pairs = zip(backend.used(), backend.parameters, strict=True)
+            used = [reached or parameter in held for reached, parameter in pairs]
+            with _thawed(frozen_since):
+                self._finish(1 / backend.link.size if self.lends_buckets else 1, used)
+            if not self.lends_buckets:
+                _copy_out(summed, 1 / backend.link.size, held)
+        finally:
+            for parameter in held.keys() - summed:  # Frozen, with an average from before.
+                parameter.grad = held[parameter]
+        self._has_unsynced, self._owed = False, frozenset()
+        if self.broadcasts_buffers and (buffers := [b for _, b in saved_buffers(backend.model)]):
+            with backend.link.guarded("the sending of the main process's buffers"):
+                follow_main(backend.link, buffers)
+
+
+class Shards(Reduction):
+    def __init__(self, backend: Backend, on_forward: Callable[[Reduction], None]) -> None:
+        super().__init__(backend, on_forward)
+        # The root gathers large weights in half precision only if it is opened under autocast.
+        opening = contextlib.ExitStack()
+        backend.model.register_forward_pre_hook(
+            _eagerly(lambda: opening.enter_context(backend.autocast())), prepend=True
+        )
+        backend.model.register_forward_pre_hook(_eagerly(opening.close))
+        for module in backend.model.modules():
+            if module is backend.model or hasattr(module, "reshard"):
+                fetch_idle_before(module)
+        backend.model.register_forward_hook(lambda _, __, output: self.watch(output))
+        vars(backend.model)[ATTRIBUTE] = self
+
+    @contextlib.contextmanager
+    def _reducing(self, is_only_model: bool) -> Iterator[None]:
+        backend, count = self.backend, self.backend.link.size
+        if self.syncs:
+            # The shards hold a mean and get a sum. Setting them aside would take twice the memory.
+            gradients.scale(gradients.of(list(filter(is_dtensor, backend.parameters))), count)
+        with backend.link.guarded("backward"), backend.reducing(self.syncs):
+            yield
+        if self.syncs:
+            self._finish(1 / count, backend.used())
+
+
+def _will_get_gradient(parameter: Tensor) -> bool:
+    node = torch.autograd.graph.get_gradient_edge(parameter).node
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:  # `autograd.grad` returns this one's gradient instead.
+        return False
+
+
+@contextlib.contextmanager
+def _thawed(parameters: list[Tensor]) -> Iterator[None]:
+    for parameter in parameters:
+        parameter.requires_grad_(True)
+    try:
+        yield
+    finally:
+        for parameter in parameters:
+            parameter.requires_grad_(False)
+
+
+@torch.no_grad()
+def _copy_out(parameters: list[Tensor], factor: float, held: dict[Tensor, Tensor]) -> None:
+    """Give each sum, scaled, memory of its own: scripts keep gradients past `zero_grad`."""
+    found = {p: p.grad for p in parameters if p.grad is not None}
+    scaled = torch._foreach_mul(list(found.values()), factor) if found else ()
+    for parameter, mean in zip(found, scaled, strict=True):
+        earlier = held.get(parameter)
+        is_reusable = earlier is not None and not (earlier.is_sparse or mean.is_sparse)
+        parameter.grad = held[parameter].copy_(mean) if is_reusable else mean
+
+
+def _computed_tensors(value: Any) -> list[Tensor]:
+    found = []
+    for leaf in leaves(value):
+        if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
+            found.append(leaf)
+        elif fields := named_fields(leaf):
+            found += _computed_tensors(fields)
+    return found
+
+
+def _eagerly(action: Callable[[], object]) -> Callable[..., None]:
+    """As a hook that changes no argument, and that compiled code does not trace."""
+
+    def hook(*_: Any) -> None:
+        action()
+
+    return cast(Callable[..., None], torch.compiler.disable(hook))
+
+
+def fetch_idle_before(module: nn.Module) -> None:
+    """Calling a sharded module needs every process."""
+    module.register_forward_pre_hook(_eagerly(loops.together), prepend=True)
+
+
+def reduction_of(model: Any) -> Reduction | None:
+    found = getattr(model, ATTRIBUTE, None)
+    return found if isinstance(found, Reduction) else None

@@ -1,0 +1,1 @@
+"""Accelerate's functions for building and placing large models."""

@@ -1,0 +1,1 @@
+"""Accelerate's state folders and weight files."""

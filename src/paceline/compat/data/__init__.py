@@ -1,0 +1,1 @@
+"""Prepared loaders, which shard and pad batches by Accelerate's rules."""

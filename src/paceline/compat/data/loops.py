@@ -1,0 +1,130 @@
+"""Where the loops over prepared loaders stand, and what to do when one comes out uneven.
+
+In a round, each process has one batch. With `even_batches=False` some have none in the last. Such
+a process waits to hear whether the others make a call together in that round. If they do, it runs
+the loop's body on a stand-in batch that counts for nothing; if not, its loop just ends.
+"""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from paceline.compat.utils import environment
+from paceline.group import Group, init
+from paceline.group.bootstrap.startup import started_world
+from paceline.group.communicator import Link
+from paceline.group.group import link_of
+
+_WORD = "the end of an uneven round of batches"
+
+
+@dataclass(frozen=True)
+class Round:
+    sizes: tuple[int, ...] | None = None  # Each process's number of samples, where known.
+    keep: int | None = None  # After this many samples, in rank order, the rest are padding.
+    repeats: tuple[int, ...] = ()  # The ranks whose whole batch is a repeat.
+    stand_ins: bool = False  # Whether those get their batch only if they are needed.
+
+
+class Loop:
+    """One pass over a prepared loader."""
+
+    def __init__(self, loader: Any) -> None:
+        self.loader = loader
+        self.round = Round()
+        self.is_last = False
+        self._others_wait = False
+        self._calls_in_round = True  # So that a first round counts as following a busy one.
+        self._calls_in_previous = True
+        self._calls_ever = False
+
+    def begin_round(self, found: Round, is_last: bool) -> bool:
+        """Whether this process runs the loop's body."""
+        self.round, self.is_last = found, is_last
+        self._calls_in_previous, self._calls_in_round = self._calls_in_round, False
+        if _loops[-1] is not self:
+            _loops.remove(self)
+            _loops.append(self)
+        if not found.stand_ins or (self._calls_ever and not is_last):
+            return True
+        if world().rank in found.repeats:
+            return self._exchange_word(None)
+        self._others_wait = True
+        return True
+
+    def end_round(self) -> None:
+        if self._others_wait:
+            self._exchange_word(False)
+
+    def note_call(self) -> None:
+        self._calls_in_round = self._calls_ever = True
+        self.fetch_idle()
+
+    def fetch_idle(self) -> None:
+        if self._others_wait:
+            self._exchange_word(True)
+
+    def idle_ranks(self) -> tuple[int, ...]:
+        """Those on a stand-in batch, provided that it can be told from their real ones."""
+        if not self.round.stand_ins:
+            return ()
+        if not self._calls_in_previous:
+            warnings.warn(
+                "even_batches=False: this loop handles several batches at a time, so the repeated "
+                "batch that keeps the processes in step cannot be left out of its result. Drop "
+                "the last batches, or gather and call backward once for every batch.",
+                stacklevel=2,
+            )
+            return ()
+        return self.round.repeats
+
+    def _exchange_word(self, needed: bool | None) -> bool:
+        self._others_wait = False
+        link = link_of(world())
+        speaker = min(set(range(link.size)) - set(self.round.repeats))
+        return bool(link.broadcast(_WORD, needed, speaker))
+
+
+_loops: list[Loop] = []
+
+
+@contextlib.contextmanager
+def looping(loader: Any) -> Iterator[Loop]:
+    loop = Loop(loader)
+    _loops.append(loop)
+    try:
+        yield loop
+    except GeneratorExit:
+        loop.end_round()
+        raise
+    finally:
+        _loops.remove(loop)
+
+
+def current_loop() -> Loop | None:
+    """The loop that last handed out a batch, of those still running."""
+    return _loops[-1] if _loops else None
+
+
+def idle_ranks() -> tuple[int, ...]:
+    return _loops[-1].idle_ranks() if _loops else ()
+
+
+def world() -> Group:
+    return started_world() or init(device="cpu" if environment.flag("ACCELERATE_USE_CPU") else None)
+
+
+def together() -> Link:
+    """Comes before every call that all processes make, and fetches any that lack a batch."""
+    for loop in _loops:
+        loop.note_call()
+    return link_of(world())
+
+
+def fetch_idle() -> Link:
+    """`together` for traffic that says nothing about how the body of a loop treats its batch."""
+    for loop in _loops:
+        loop.fetch_idle()
+    return link_of(world())

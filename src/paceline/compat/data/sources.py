@@ -1,0 +1,232 @@
+"""The four ways in which a prepared loader comes by its batches."""
+
+import copy
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from paceline.compat.data import loops
+from paceline.compat.data.loops import Round
+from paceline.compat.data.sharding import BatchSamplerShard, Rule, StreamShard, chunks
+from paceline.compat.utils.structures import concatenate, find_batch_size, leaves, slice_tensors
+from paceline.extras import require
+
+Loader = DataLoader[Any]
+Dealt = Iterator[tuple[Any, Round]]
+
+_LOADER_OPTIONS = (
+    "num_workers collate_fn pin_memory timeout worker_init_fn multiprocessing_context generator "
+    "prefetch_factor persistent_workers"
+)
+
+
+def variant(loader: Loader, **changes: Any) -> Loader:
+    """A copy with other attributes, so that a subclass keeps its behaviour."""
+    copied = copy.copy(loader)
+    vars(copied).update(changes, _iterator=None)
+    return copied
+
+
+def stateful(loader: Loader) -> Loader:
+    """The same loader as torchdata's, which can say where it stands."""
+    module = require("torchdata.stateful_dataloader", extra="compat")
+    if issubclass(type(loader), module.StatefulDataLoader):
+        return loader
+    options = {name: getattr(loader, name) for name in _LOADER_OPTIONS.split()}
+    built = module.StatefulDataLoader(loader.dataset, batch_size=None, **options)
+    order = ("sampler", "batch_sampler", "batch_size", "drop_last")
+    return variant(built, **{name: getattr(loader, name) for name in order})
+
+
+class Source:
+    """As it is, the whole loader: for a job of one process."""
+
+    even = True
+
+    def __init__(self, loader: Loader) -> None:
+        self.loader = loader
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def read(self, skip: int) -> Dealt:
+        return itertools.islice(self._rounds(), skip, None)
+
+    def final(self, found: Round) -> Round:
+        """The last round, for a source that knows it only once it has run out."""
+        return found
+
+    def _rounds(self) -> Dealt:
+        for batch in self.loader:
+            yield batch, Round((rows,) if (rows := _rows(batch)) else None)
+
+
+class Indexed(Source):
+    """Each process loads only its own batches of an indexed dataset."""
+
+    def __init__(self, loader: Loader, processes: int, rank: int, split: bool) -> None:
+        batches = loader.batch_sampler
+        # Without batching, what the sampler gives is one index, or a batch sampler's list.
+        self._single = batches is None and not hasattr(loader.sampler, "batch_size")
+        if batches is None:
+            batches = _Singletons(loader.sampler) if self._single else loader.sampler
+        self.shard = BatchSamplerShard(batches, processes, rank, split)
+        self.shard.with_stand_ins = True
+        place = "sampler" if loader.batch_sampler is None else "batch_sampler"
+        sampler = _Singles(self.shard) if self._single else self.shard
+        # The padded batch is known by coming last.
+        in_order = loader.in_order or processes > 1
+        super().__init__(variant(loader, **{place: sampler}, in_order=in_order))
+
+    def read(self, skip: int) -> Dealt:
+        self.shard.skip, self.shard.even_batches = skip, self.even
+        self.shard.last_round = Round()
+        size = self.shard.rule().size
+        usual = Round((size,) * loops.world().size if size else None)
+        return ((batch, usual) for batch in self.loader)
+
+    def final(self, found: Round) -> Round:
+        last = self.shard.last_round
+        if self.shard.num_processes != loops.world().size:  # It is split already.
+            return Round()
+        return Round(repeats=last.repeats, stand_ins=last.stand_ins) if self._single else last
+
+
+class _Singletons:
+    def __init__(self, sampler: Any) -> None:
+        self.sampler = sampler
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        return ([index] for index in self.sampler)
+
+
+class _Singles(_Singletons):
+    def __iter__(self) -> Iterator[Any]:
+        return (index for [index] in self.sampler)
+
+
+class SharedStream(Source):
+    """Every process reads the whole stream and keeps its part of each round."""
+
+    def __init__(self, loader: Loader, rule: Rule, rank: int) -> None:
+        self._stream = StreamShard(loader.dataset, rule, rank)
+        collate = functools.partial(_collate_share, loader.collate_fn)
+        changes = {"batch_sampler": None, "batch_size": None, "drop_last": False, "in_order": True}
+        super().__init__(variant(loader, dataset=self._stream, collate_fn=collate, **changes))
+
+    def __len__(self) -> int:
+        rule, samples = self._stream.rule, len(self._stream.dataset)
+        size = rule.size or 1
+        return rule.rounds(samples // size if rule.drop_last else -(-samples // size))
+
+    def _rounds(self) -> Dealt:
+        self._stream.rule = dataclasses.replace(self._stream.rule, even=self.even)
+        return ((batch, found) for batch, found in self.loader)
+
+
+def _collate_share(collate: Callable[[Any], Any], item: tuple[Any, Round]) -> list[Any]:
+    return [collate(item[0]), item[1]]
+
+
+class OwnShare(Source):
+    """The loader gives this process's batches already, and may run out before another's."""
+
+    def _rounds(self) -> Dealt:
+        batches, missing = iter(self.loader), object()
+        while True:
+            batch = next(batches, missing)
+            link = loops.fetch_idle()
+            has_batch = link.all_gather("the next batch", batch is not missing)
+            if not any(has_batch):
+                return
+            idle = tuple(rank for rank, has in enumerate(has_batch) if not has)
+            if idle:
+                spare = link.broadcast("the sending of a stand-in", batch, has_batch.index(True))
+                batch = spare if batch is missing else batch
+            yield batch, Round(repeats=idle, stand_ins=bool(idle))
+
+
+class Dispatched(Source):
+    """The main process reads, and sends each round to the others."""
+
+    def __init__(self, loader: Loader, split: bool, slice_fn: Callable[..., Any] | None) -> None:
+        super().__init__(loader)
+        self._split = split
+        self._slice_fn = slice_fn
+        self._world = loops.world()
+
+    def __len__(self) -> int:
+        rule = Rule(processes=self._world.size, size=None, drop_last=self.loader.drop_last)
+        return len(self.loader) if self._split else rule.rounds(len(self.loader))
+
+    def read(self, skip: int) -> Dealt:
+        plans: Iterator[tuple[list[Any], Round]] = iter(())
+        if self._world.is_main:
+            plans = itertools.islice(self._plans(), skip, None)
+        else:
+            # A loader draws this as it starts; without it the processes' generators would part.
+            torch.empty((), dtype=torch.int64).random_(generator=self.loader.generator)
+        while plan := loops.fetch_idle().broadcast("the next batch", next(plans, None)):
+            yield plan[0][self._world.rank], plan[1]
+
+    def _plans(self) -> Iterator[tuple[list[Any], Round]]:
+        count, size = self._world.size, self.loader.batch_size
+        opening: list[Any] = []
+        for batches in chunks(self.loader, 1 if self._split else count):
+            opening = opening or batches
+            if len(batches) < count and self.loader.drop_last and not self._split:
+                return
+            lengths = [_rows(batch) for batch in batches]
+            is_short = len(batches) < count or (size is not None and lengths[-1] != size)
+            can_cut = self.even and is_short and _fit_together([*batches, opening[0]])
+            if self._split or self._slice_fn or can_cut:
+                yield self._cut(batches, opening[0])
+                continue
+            repeats = tuple(range(len(batches), count))
+            shares = [*batches, *itertools.islice(itertools.cycle(opening), len(repeats))]
+            sizes = tuple(map(_rows, shares))
+            stand_ins = bool(repeats) and not self.even
+            yield shares, Round(sizes if all(sizes) else None, None, repeats, stand_ins)
+
+    def _cut(self, batches: list[Any], first: Any) -> tuple[list[Any], Round]:
+        """Equal parts of these batches' samples, filled up from the `first` batch."""
+        count = self._world.size
+        whole = concatenate(batches) if len(batches) > 1 else batches[0]
+        if self._slice_fn is None and not _rows(whole):
+            raise TypeError(
+                "split_batches=True with dispatch_batches can only cut batches whose values are "
+                "all tensors of one length. Pass dispatch_batches=False."
+            )
+        real = find_batch_size(whole)
+        size = -(-real // count)
+        if real % count:
+            filler = first if _fit_together([whole, first]) else whole
+            whole = concatenate([whole, *[filler] * -(-count // find_batch_size(filler))])
+        cut = self._slice_fn or slice_tensors
+        parts = [slice(rank * size, (rank + 1) * size) for rank in range(count)]
+        shares = [
+            cut(whole, part, process_index=rank, num_processes=count)
+            for rank, part in enumerate(parts)
+        ]
+        return shares, Round((size,) * count, keep=real if real % count else None)
+
+
+def _rows(batch: Any) -> int:
+    """The length of a batch's tensors; 0 if they differ, or if it holds anything else."""
+    found = {len(leaf) if isinstance(leaf, Tensor) and leaf.ndim else 0 for leaf in leaves(batch)}
+    return found.pop() if len(found) == 1 else 0
+
+
+def _fit_together(batches: list[Any]) -> bool:
+    if not all(map(_rows, batches)):
+        return False
+    return len({tuple(leaf.shape[1:] for leaf in leaves(batch)) for batch in batches}) == 1

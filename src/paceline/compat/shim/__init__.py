@@ -1,0 +1,1 @@
+"""What makes `import accelerate` lead to this package."""

@@ -1,0 +1,181 @@
+"""Accelerate's collectives, on the world's link. Every process makes these calls."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline.compat.data import loops
+from paceline.compat.utils.structures import recursively_apply, tensors_in
+from paceline.group.communicator import Link
+from paceline.group.transport.base import as_bytes
+
+_SMALL_BYTES = 2**16  # A CPU tensor below this travels with the structure around it.
+_ALIGNMENT = 16
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """Stands for a tensor whose bytes travel from device to device."""
+
+    start: int
+    stop: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+
+def collect(what: str, value: Any) -> list[Any]:
+    """Every process's `value`, by rank, but for those of processes on a stand-in batch."""
+    link = loops.together()
+    if link.size == 1:
+        return [value]
+    device = link.connection.device
+    large: list[tuple[_Slot, Tensor]] = []
+    end = 0
+
+    def set_aside(tensor: Tensor) -> Any:
+        nonlocal end
+        dense = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
+        if not dense or tensor.device != device or (tensor.is_cpu and tensor.nbytes < _SMALL_BYTES):
+            return tensor
+        slot = _Slot(end, end + tensor.nbytes, tensor.dtype, tuple(tensor.shape))
+        end = -(-slot.stop // _ALIGNMENT) * _ALIGNMENT
+        large.append((slot, tensor.detach()))
+        return slot
+
+    outline = recursively_apply(set_aside, value)
+    values, ends, counts = zip(*link.all_gather(what, (outline, end, len(large))), strict=True)
+    if any(counts):
+        rows = _exchange_tensors(link, what, large, max(*ends, _ALIGNMENT))
+        values = tuple(map(_restore, values, rows))
+    idle = loops.idle_ranks()
+    return [found for rank, found in enumerate(values) if rank not in idle]
+
+
+def _exchange_tensors(
+    link: Link, what: str, large: list[tuple[_Slot, Tensor]], size: int
+) -> Tensor:
+    message = torch.empty(size, dtype=torch.uint8, device=link.connection.device)
+    for slot, tensor in large:
+        message[slot.start : slot.stop] = as_bytes(tensor.resolve_conj().contiguous())
+    with link.guarded(what):
+        return link.tensors.all_gather(message)
+
+
+def _restore(outline: Any, row: Tensor) -> Any:
+    def fill(slot: _Slot) -> Tensor:
+        return row[slot.start : slot.stop].view(slot.dtype).view(slot.shape)
+
+    return recursively_apply(fill, outline, test_type=lambda value: isinstance(value, _Slot))
+
+
+def join_rows(tensors: list[Tensor]) -> Tensor:
+    rows = [torch.atleast_1d(tensor) for tensor in tensors]
+    shapes = [tuple(tensor.shape) for tensor in rows]
+    if len({shape[1:] for shape in shapes if shape != (0,)}) > 1:
+        raise ValueError(
+            f"The processes' tensors have the shapes {shapes}, and only the first dimension may "
+            "differ. Call pad_across_processes first, or gather a list with one item per sample."
+        )
+    return torch.cat(rows)
+
+
+def gather(tensor: Any) -> Any:
+    """Each tensor of the structure, joined over the processes along its first dimension."""
+    if not loops.world().launched:
+        return tensor
+    detached = recursively_apply(Tensor.detach, tensor, error_on_other_type=True)
+    shares = [tensors_in(share) for share in collect("gather", detached)]
+    if len({len(share) for share in shares}) > 1:
+        raise ValueError(
+            f"gather got {[len(share) for share in shares]} tensors from the processes, and needs "
+            "equally many. For a list of samples, use gather_for_metrics or gather_object."
+        )
+    joined = (join_rows(list(column)) for column in zip(*shares, strict=True))
+    return recursively_apply(lambda _: next(joined), tensor)
+
+
+def gather_object(object: Any) -> Any:
+    """The items of every process's list, in one list, by rank."""
+    if not loops.world().launched:
+        return object
+    return [item for share in collect("gather_object", object) for item in share]
+
+
+def broadcast(tensor: Any, from_process: int = 0) -> Any:
+    """Overwrite each tensor of the structure with that process's."""
+    link = loops.together()
+
+    def receive(target: Tensor) -> Tensor:
+        if link.size > 1:
+            # The link reaches the host and its own device, and a tensor may be on another.
+            data = target.detach().to("cpu" if target.is_cpu else link.connection.device)
+            data = data.contiguous()
+            what = f"broadcast of shape {tuple(data.shape)}, {data.dtype}, on {data.device.type}"
+            with link.agreed(what):
+                (link.host if data.is_cpu else link.tensors).broadcast(data, from_process)
+            if data.device != target.device or not target.is_contiguous():
+                target.detach().copy_(data)
+        return target
+
+    return recursively_apply(receive, tensor, error_on_other_type=True)
+
+
+def broadcast_object_list(object_list: list[Any], from_process: int = 0) -> list[Any]:
+    link = loops.together()
+    object_list[:] = link.broadcast("broadcast_object_list", list(object_list), from_process)
+    return object_list
+
+
+def reduce(tensor: Any, reduction: str = "mean", scale: float = 1.0) -> Any:
+    """Each tensor combined over the processes, in a copy.
+
+    As in Accelerate, "none" sums too, and `scale` is for TPUs alone.
+    """
+    if reduction not in ("sum", "mean", "max", "none"):
+        raise ValueError(f"reduction={reduction!r}: use 'sum', 'mean', 'max' or 'none'.")
+    link, world = loops.together(), loops.world()
+    idle = loops.idle_ranks()
+
+    def combine(value: Tensor) -> Tensor:
+        result = value.clone()  # A loss stays attached to this process's graph.
+        if link.size == 1:
+            return result
+        if idle:
+            shares = torch.stack(collect(f"reduce({reduction!r})", value.detach()))
+            total = shares.amax(0) if reduction == "max" else shares.sum(0)
+        else:
+            op: Any = "max" if reduction == "max" else "sum"
+            total = world.reduce(value.reshape(-1), op).view(value.shape)
+        if reduction == "mean" and not (value.is_floating_point() or value.is_complex()):
+            return total / (link.size - len(idle))
+        result.detach().copy_(total)
+        return result / (link.size - len(idle)) if reduction == "mean" else result
+
+    return recursively_apply(combine, tensor, error_on_other_type=True)
+
+
+def pad_across_processes(
+    tensor: Any, dim: int = 0, pad_index: int = 0, pad_first: bool = False
+) -> Any:
+    """Each tensor padded along `dim` to the longest process's, so that they can be gathered."""
+
+    def has_dim(value: Tensor) -> bool:
+        return not value.is_nested and -value.ndim <= dim < value.ndim
+
+    lengths = [value.shape[dim] if has_dim(value) else 0 for value in tensors_in(tensor)]
+    everyones = loops.together().all_gather("pad_across_processes", lengths)
+    positions = iter(range(len(lengths)))
+
+    def pad(value: Tensor) -> Tensor:
+        position = next(positions)
+        longest = max(found[position] for found in everyones if position < len(found))
+        if not has_dim(value) or longest == lengths[position]:
+            return value
+        shape = list(value.shape)
+        shape[dim] = longest - shape[dim]
+        padding = value.new_full(shape, pad_index)
+        return torch.cat([padding, value] if pad_first else [value, padding], dim)
+
+    return recursively_apply(pad, tensor)

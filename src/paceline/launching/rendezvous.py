@@ -1,0 +1,180 @@
+"""How a job's launchers meet: a rendezvous of fixed machines, for torch's elastic agent.
+
+torch's static rendezvous cannot restart several machines together, and its dynamic one chooses
+the ranks itself and takes a second to form. Both listen on every interface.
+"""
+
+import contextlib
+import errno
+import json
+import os
+import secrets
+import socket
+import time
+from collections.abc import Callable
+from datetime import timedelta
+
+import torch.distributed as dist
+from torch.distributed.elastic.rendezvous import (
+    RendezvousHandler,
+    RendezvousInfo,
+    RendezvousStoreInfo,
+)
+
+from paceline.group.bootstrap.cluster import DEFAULT_PORT, LOOPBACK
+from paceline.group.bootstrap.network import connect_store, serve_store, within
+from paceline.group.monitor.diagnosis import spans
+from paceline.launching.failure_store import SILENCE_SECONDS, Bulletin, SharedBulletin
+from paceline.launching.job import Job
+
+_JOIN_SECONDS = 600.0
+_NOTICE_SECONDS = 15.0
+_LEAVE_SECONDS = 5.0
+
+
+class LaunchError(Exception):
+    """The machines could not form a job."""
+
+
+class Machines(RendezvousHandler):
+    def __init__(self, job: Job, notify: Callable[[str], None]) -> None:
+        self.rank = job.machine_rank or 0
+        self.count = job.machines or 1
+        self.attempt = -1
+        self.bulletin = Bulletin()
+        self.processes_port = 0
+        self._job = job
+        self._notify = notify
+        self.address = job.address if job.address and self.count > 1 else LOOPBACK
+        self._name = f"{socket.gethostname()} ({secrets.token_hex(4)})"
+        self._server: dist.Store | None = None
+        self._processes_store: dist.TCPStore | None = None
+        self._store = self._connect() if self.count > 1 else dist.HashStore()
+        self._store.set_timeout(timedelta(seconds=_JOIN_SECONDS))
+        self._run_id = self._store.compare_set("run", "", secrets.token_hex(8)).decode()
+
+    def next_rendezvous(self) -> RendezvousInfo:
+        self.bulletin.close()
+        try:
+            return within(_JOIN_SECONDS + SILENCE_SECONDS, self._meet)
+        except (dist.DistError, TimeoutError):
+            raise LaunchError("The launcher of machine 0 has ended or cannot be reached.") from None
+
+    def shutdown(self) -> bool:
+        self.bulletin.close()
+        with contextlib.suppress(dist.DistError, TimeoutError):
+            within(_LEAVE_SECONDS if self._server else 1, self._leave)
+        return True
+
+    def get_backend(self) -> str:
+        return "paceline"
+
+    def get_run_id(self) -> str:
+        return self._run_id
+
+    def is_closed(self) -> bool:
+        return False
+
+    def set_closed(self) -> None:
+        """Membership is fixed, so there is nobody to turn away."""
+
+    def num_nodes_waiting(self) -> int:
+        return 0
+
+    def _connect(self) -> dist.Store:
+        port, patience = self._job.port or DEFAULT_PORT, _JOIN_SECONDS
+        trouble = f"No launcher answered at {self.address}:{port}."
+        if self.rank == 0:
+            patience = _NOTICE_SECONDS
+            trouble += " The address must be that of machine 0, which this one claims to be."
+            try:
+                self._server = serve_store(self.address, port)
+            except OSError as error:
+                trouble = _port_trouble(port, error)
+                if error.errno != errno.EADDRINUSE:
+                    raise LaunchError(trouble) from None
+                patience = 3.0
+        else:
+            with contextlib.suppress(TimeoutError):
+                return connect_store(self.address, port, _NOTICE_SECONDS)
+            self._notify(f"Waiting for machine 0 at {self.address}:{port}.")
+        # Machine 0 goes by the address too, and so finds any other that claims its rank.
+        try:
+            return connect_store(self.address, port, patience)
+        except TimeoutError:
+            raise LaunchError(trouble) from None
+
+    def _meet(self) -> RendezvousInfo:
+        # A launcher that replaces a lost one joins the attempt that the others are waiting at.
+        is_new = self.attempt < 0
+        self.attempt = self._store.add("attempt", 0) if is_new else self.attempt + 1
+        self._store.compare_set("attempt", str(self.attempt - 1), str(self.attempt))
+        store = self._attempt_store(self._store)
+        store.add("came", 1)
+        self._claim_rank(store)
+        self._await_others(store)
+        if self.rank == 0:  # Only now has every process of the last attempt let go of its store.
+            store.set("port", str(self._serve_processes()))
+        self.processes_port = int(store.get("port"))
+        where = RendezvousStoreInfo(self.address, self.processes_port)
+        self.bulletin = Bulletin()
+        if self.count > 1:
+            own_line = self._attempt_store(self._store.clone())  # type: ignore[attr-defined]
+            self.bulletin = SharedBulletin(own_line, self.rank, self.count)
+        return RendezvousInfo(store, self.rank, self.count, where)
+
+    def _attempt_store(self, store: dist.Store) -> dist.Store:
+        return dist.PrefixStore(f"attempt-{self.attempt}", store)
+
+    def _claim_rank(self, store: dist.Store) -> None:
+        terms = json.dumps({"machines": self.count, "restarts": self._job.restarts})
+        agreed = store.compare_set("terms", "", terms).decode()
+        holder = store.compare_set(f"machine/{self.rank}", "", self._name).decode()
+        if holder != self._name:
+            words = (
+                f"Two machines both claim rank {self.rank}: {holder} and {self._name}. Give each "
+                f"its own --machine-rank, from 0 to {self.count - 1}, and each job its own --port."
+            )
+        elif agreed != terms:
+            words = f"The launchers disagree: one was given {agreed}, and another {terms}."
+        else:
+            store.add("joined", 1)
+            return
+        store.set("refusal", words)  # Only a job that has not started reads it.
+        raise LaunchError(words)
+
+    def _serve_processes(self) -> int:
+        """A new store for each attempt: a script's own `init_process_group` would read old keys."""
+        self._processes_store = None
+        port = self._job.port if self._job.port and self.count == 1 else 0
+        try:
+            self._processes_store = serve_store(self.address, port)
+        except OSError as error:
+            raise LaunchError(_port_trouble(port, error)) from None
+        return self._processes_store.port
+
+    def _await_others(self, store: dist.Store) -> None:
+        started, has_said = time.monotonic(), False
+        while store.add("joined", 0) < self.count:
+            if store.check(["refusal"]):
+                raise LaunchError(store.get("refusal").decode())
+            waited = time.monotonic() - started
+            if waited > (_JOIN_SECONDS if has_said else _NOTICE_SECONDS):
+                missing = spans(r for r in range(self.count) if not store.check([f"machine/{r}"]))
+                if has_said:
+                    raise LaunchError(f"Machine {missing} did not join in {waited:.0f} s.")
+                self._notify(f"Waiting for machine {missing} to join.")
+                has_said = True
+            time.sleep(0.05)
+
+    def _leave(self) -> None:
+        """Machine 0 keeps the store up until all who came have read how the job ended."""
+        store = self._attempt_store(self._store)
+        store.add("left", 1)
+        while self._server is not None and store.add("left", 0) < store.add("came", 0):
+            time.sleep(0.05)
+
+
+def _port_trouble(port: int, error: OSError) -> str:
+    reason = os.strerror(error.errno) if error.errno else error
+    return f"Cannot listen on port {port}: {reason}. Choose another with --port."

@@ -1,0 +1,71 @@
+"""What machines learn of each other, with their launchers' parts in one process."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch.distributed as dist
+
+from paceline.launching import failure_store
+from paceline.launching.job import Job
+from paceline.launching.messages import Failure
+from paceline.launching.rendezvous import LaunchError, Machines
+from tests.launching.commands import free_port, wait_until
+
+
+@pytest.fixture
+def machines(monkeypatch):
+    monkeypatch.setattr(failure_store, "_POLL_SECONDS", 0.005)
+    store = dist.HashStore()
+    bulletins = [failure_store.SharedBulletin(store, rank, 3) for rank in range(3)]
+    yield bulletins
+    for opened in bulletins:
+        opened.close()
+
+
+def all_say(machines, headline):
+    wait_until(lambda: all(m.failure and m.failure.headline == headline for m in machines), 30)
+
+
+def test_a_cause_outranks_an_earlier_symptom_and_later_causes(machines):
+    machines[0].post(Failure(headline="lost a peer", is_symptom=True))
+    all_say(machines, "lost a peer")
+    machines[2].post(Failure(headline="the cause", exception=b"pickled"))
+    all_say(machines, "the cause")
+    machines[1].post(Failure(headline="too late"))
+    assert [(m.failure.headline, m.failure.exception) for m in machines] == [
+        ("the cause", None),
+        ("the cause", None),
+        ("the cause", b"pickled"),
+    ]
+
+
+def test_a_job_is_finished_only_when_every_machine_is(machines):
+    first, second, last = machines
+    assert not first.finish() and not second.finish()
+    wait_until(lambda: last._store.add("finished", 0) == 2, 30)
+    assert not first.finish()
+    wait_until(lambda: [machine.finish() for machine in machines] == [True] * 3, 30)
+
+
+def test_a_silent_machine_is_named(machines, monkeypatch):
+    monkeypatch.setattr(failure_store, "SILENCE_SECONDS", 1.0)
+    machines[2].close()
+    all_say(machines[:2], "The launcher of machine 2 has ended or cannot be reached.")
+
+
+@pytest.mark.parametrize("server_claims_first", [True, False])
+def test_both_claimants_of_rank_0_learn_of_the_clash(server_claims_first):
+    def meet(launcher):
+        with pytest.raises(LaunchError, match="both claim rank 0"):
+            launcher.next_rendezvous()
+        launcher.shutdown()
+        launcher._server = None  # As when its process ends.
+
+    job = Job(module="train", machines=2, machine_rank=0, address="127.0.0.1", port=free_port())
+    server, other = Machines(job, print), Machines(job, print)
+    first, second = (server, other) if server_claims_first else (other, server)
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(meet, first)
+        wait_until(lambda: second._store.add("attempt-0/joined", 0), 30)
+        meet(second)
+        waiting.result()
