@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import paceline
-from paceline.tensors.nested import to_device
+from paceline.tensors.device import to_device
 from tests.data.loaders import Counted, Noisy, Rows, WhoLoaded, mark_dataset, plain
 from tests.harness import distributed
 

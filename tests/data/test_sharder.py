@@ -2,7 +2,7 @@ from math import inf
 
 import pytest
 
-from paceline.data.turns import deal_in_turn, holder
+from paceline.data.sharder import deal_in_turn, holder
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from paceline.checkpoint.format.values import spell
 from paceline.checkpoint.objects import listed
 from paceline.checkpoint.staging import Survey
 from paceline.group.communicator import Link
-from paceline.group.transport.base import as_bytes
+from paceline.tensors.memory import as_bytes
 
 _SAMPLED_ELEMENTS = 1024
 # Under torch's own DDP these differ, and it is the main process's that count.

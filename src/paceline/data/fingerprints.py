@@ -10,7 +10,7 @@ import xxhash
 from torch.utils.data import Subset
 
 from paceline.data.source import parts_of
-from paceline.group.transport.base import as_bytes
+from paceline.tensors.memory import as_bytes
 from paceline.tensors.nested import named_fields
 from paceline.tensors.rng import derive_seed
 

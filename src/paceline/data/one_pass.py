@@ -8,7 +8,7 @@ from paceline.data.source import Epoch, Reading
 from paceline.data.steps import checked_count
 from paceline.group import Group
 from paceline.group.group import link_of
-from paceline.tensors.nested import to_device
+from paceline.tensors.device import to_device
 
 T = TypeVar("T")
 

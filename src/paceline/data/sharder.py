@@ -14,7 +14,6 @@ from paceline.data.indexed import Indexed, first_batch, is_indexed
 from paceline.data.source import Cursor, Epoch, Place, Reading, Source
 from paceline.data.splits import is_split
 from paceline.data.streams import Stream, has_state, saved_state
-from paceline.data.turns import deal_in_turn, holder
 from paceline.group import Group
 from paceline.group.group import link_of
 
@@ -265,3 +264,23 @@ def _refuse_differences(terms: tuple[dict[str, Any], ...]) -> None:
                     f"{name} is {value!r} on process 0 but {theirs.get(name)!r} on process {rank}. "
                     f"Give every process the same loader and settings.{own}"
                 )
+
+
+def holder(number: int, per_hand: int, size: int) -> int:
+    """The rank that gets an epoch's batch `number`. Every hand starts again at rank 0."""
+    return number % per_hand % size
+
+
+def deal_in_turn(count: int, limits: Sequence[float], first: int) -> tuple[list[int], int]:
+    """Deal `count` round a table from seat `first`, passing over seats that reach their limit.
+
+    Returns each seat's number, and the seat whose turn comes next.
+    """
+    dealt = [0] * len(limits)
+    seats = [*range(first, len(limits)), *range(first)]
+    while count and (seats := [seat for seat in seats if dealt[seat] < limits[seat]][:count]):
+        for seat in seats:
+            dealt[seat] += 1
+        count -= len(seats)
+        first = (seats[-1] + 1) % len(limits)
+    return dealt, first

@@ -12,7 +12,7 @@ from paceline.data.source import Epoch, Place, Reading
 from paceline.data.streams import ONLY_ONCE, is_read_once
 from paceline.group import Group, PerProcess
 from paceline.group.group import link_of
-from paceline.tensors.nested import to_device
+from paceline.tensors.device import to_device
 from paceline.tensors.rng import checked_seed
 
 T = TypeVar("T")

@@ -2,6 +2,7 @@
 
 from paceline.engine.engine import Engine
 from paceline.engine.loss import Loss, count_samples
-from paceline.engine.outcomes import Result, Update
+from paceline.engine.step import Result
+from paceline.optim.update import Update
 
 __all__ = ["Engine", "Loss", "Result", "Update", "count_samples"]

@@ -14,16 +14,16 @@ from paceline.data.sharder import Dealer
 from paceline.data.source import Reading
 from paceline.engine.input_check import Companions
 from paceline.engine.loss import Loss
-from paceline.engine.outcomes import Result, Update
 from paceline.engine.predict import predictions
 from paceline.engine.rng_tracker import Draws
 from paceline.engine.state import State
-from paceline.engine.step import Accumulation
+from paceline.engine.step import Accumulation, Result
 from paceline.group import Group
 from paceline.group.grid import Grid
 from paceline.model.loading import Unmatched
-from paceline.model.precision import LossScale, Precision
-from paceline.optim.update import Updating, check_clip_norm, check_schedulers
+from paceline.model.precision import Precision
+from paceline.optim.loss_scale import LossScale
+from paceline.optim.update import Update, Updating, check_clip_norm, check_schedulers
 from paceline.parallel import DDP, Strategy
 from paceline.parallel.backend import Setup
 from paceline.parallel.start import start_backend

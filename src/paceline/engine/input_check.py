@@ -9,7 +9,7 @@ from torch import Tensor
 from paceline.data import Step
 from paceline.group.grid import Grid
 from paceline.group.group import link_of
-from paceline.group.transport.base import as_bytes
+from paceline.tensors.memory import as_bytes
 from paceline.tensors.nested import map_tensors
 
 

@@ -10,9 +10,9 @@ from torch import nn
 from paceline.data.one_pass import single_hands
 from paceline.data.sharder import Dealer
 from paceline.data.source import Epoch
-from paceline.engine.joining import NO_BATCH, take_turn
+from paceline.engine.step import NO_BATCH, take_turn
 from paceline.parallel.backend import Backend
-from paceline.tensors.nested import to_device
+from paceline.tensors.device import to_device
 from paceline.tensors.rng import Generators, derive_seed
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from paceline.engine.rng_tracker import Draws
 from paceline.engine.step import Accumulation
-from paceline.model.precision import LossScale
+from paceline.optim.loss_scale import LossScale
 from paceline.parallel.backend import Backend
 
 _MOST_LINES = 8

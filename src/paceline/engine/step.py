@@ -1,25 +1,65 @@
 """`Engine.backward`: the gradient of the weighted mean over a whole step."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from paceline.data import Step
-from paceline.engine.joining import NO_BATCH, Turn, take_turn
 from paceline.engine.loss import read_loss
-from paceline.engine.outcomes import Number, Result
 from paceline.engine.rng_tracker import Draws
-from paceline.engine.tally import Tally
-from paceline.model.buffers import Buffers
-from paceline.model.precision import LossScale
+from paceline.group import OutOfStepError
+from paceline.group.communicator import Link
+from paceline.group.monitor.diagnosis import processes
+from paceline.model.buffers import Buffers, buffers_restored
+from paceline.optim.loss_scale import LossScale
 from paceline.optim.optimizers import KnownParameters
 from paceline.parallel.backend import Backend
-from paceline.tensors.nested import map_tensors, to_device
+from paceline.parallel.registry import Visit
+from paceline.tensors.device import Later, Number, _as_tensor, to_device
+from paceline.tensors.nested import map_tensors
 from paceline.tensors.rng import Generators, derive_seed
+
+_SIGNATURES = 1 << 18  # Their squares add up exactly in float64, over 100,000 processes.
+NO_BATCH: Any = object()
+_ASKING = "a round in which some processes have no batch"
+
+
+class Result:
+    """Of `Engine.backward`.
+
+    Attributes:
+        outputs: the `Loss.output`s of this process's batches, detached.
+    """
+
+    __slots__ = ("_loss", "_weight", "outputs")
+
+    def __init__(self, loss: Number, weight: Number, outputs: list[Any]) -> None:
+        self._loss = loss
+        self._weight = weight
+        self.outputs = outputs
+
+    @property
+    def loss(self) -> Tensor:
+        """The weighted mean over the whole step, as a scalar tensor; 0 where nothing had weight."""
+        return _as_tensor(self._loss)
+
+    @property
+    def weight(self) -> float:
+        """The total over the whole step."""
+        return float(self._weight)
+
+    def __repr__(self) -> str:
+        return f"Result(loss={float(self._loss):g}, weight={self.weight:g})"
+
+
+class Turn(NamedTuple):
+    returned: Any
+    real: bool  # False for a stand-in batch.
+    sharded: bool  # Whether the function ran a sharded model.
 
 
 @dataclass(slots=True)
@@ -178,3 +218,104 @@ def _nonzero(weight: Number) -> Number:
 
 def _detached(part: Any) -> Any:
     return part.detach() if isinstance(part, Tensor) else part
+
+
+class Totals(NamedTuple):
+    loss: Number
+    weight: Number
+    used: Callable[[], list[bool]]
+
+
+class Tally:
+    """It also carries each process's idea of which step this is, which costs no message."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._reads_late = link.connection.device.type != "cpu"
+        self._unchecked: tuple[str, Later] | None = None
+
+    def add_up(self, what: str, loss: Number, weight: float, used: list[bool]) -> Totals:
+        """Every member calls it, inside a guarded span, with the same `what`."""
+        link, device = self._link, self._link.connection.device
+        if link.size == 1:
+            return Totals(loss, weight, lambda: used)
+        signature = derive_seed(what) % _SIGNATURES
+        numbers = [signature, signature**2, weight, loss if isinstance(loss, float) else 0.0, *used]
+        pinned = device.type == "cuda"
+        tally = torch.tensor(numbers, dtype=torch.float64, device="cpu", pin_memory=pinned)
+        if not self._reads_late:
+            link.tensors.all_reduce(tally)
+            total, squares, weight, loss, *users = tally.tolist()
+            self._check(what, total, squares)
+            return Totals(loss, weight, lambda: [count > 0 for count in users])
+        tally = tally.to(device, non_blocking=pinned)
+        if not isinstance(loss, float):
+            tally[3] = loss
+        link.tensors.all_reduce(tally)
+        self.catch_up()  # The step before has long been computed, so the host waits for nothing.
+        self._unchecked = what, Later.of(tally[:2])
+        return Totals(tally[3], tally[2], lambda: (tally[4:] > 0).tolist())
+
+    def catch_up(self) -> None:
+        """Make the check that the last `add_up` put off, which waits for the device."""
+        unchecked, self._unchecked = self._unchecked, None
+        if unchecked is not None:
+            what, sums = unchecked
+            self._check(what, *sums.read())
+
+    def _check(self, what: str, total: float, squares: float) -> None:
+        """Numbers are all equal exactly when the mean of their squares is their mean's square."""
+        if not (total.is_integer() and squares.is_integer()):
+            total, squares = 0, 1
+        if int(total) ** 2 != int(squares) * self._link.size:
+            self._link.barrier(what)  # This names each process's call and line.
+            raise OutOfStepError(f"The processes are out of step in {what}.")
+
+
+@contextlib.contextmanager
+def take_turn(
+    backend: Backend, function: Callable[[Any], Any], batch: Any, uneven: bool
+) -> Iterator[Turn | None]:
+    """Call `function` on `batch`, or on a stand-in where the others need this process to.
+
+    Gives None where this process may rest. Any backward pass belongs inside the block.
+    """
+    roster, link = backend.roster, backend.link
+    asks = uneven and roster.has_sharded
+    real = batch is not NO_BATCH
+    if not real and (not asks or (batch := _ask(link, None, NO_BATCH)) is NO_BATCH):
+        yield None
+        return
+    visit = Visit(backend, (lambda runs: _ask(link, runs, batch)) if asks and real else None)
+    outer, roster.visit = roster.visit, visit
+
+    def call() -> Any:
+        with backend.autocast():
+            return function(batch)
+
+    try:
+        with contextlib.nullcontext() if real else buffers_restored(roster.models):
+            returned = backend.run(call)
+            if visit.announce is not None:
+                visit.announce(False)
+            yield Turn(returned, real, bool(visit.sharded))
+    finally:
+        roster.visit = outer
+        for model in visit.sharded:
+            if outer is None or model not in outer.sharded:
+                model.release()
+
+
+def _ask(link: Link, runs_sharded: bool | None, batch: Any) -> Any:
+    """Those with a batch say whether they run a sharded model. If so, the others get a copy."""
+    answers = link.all_gather(_ASKING, runs_sharded)
+    if True not in answers:
+        return NO_BATCH
+    if False in answers:
+        without = processes(rank for rank, answer in enumerate(answers) if answer is False)
+        raise OutOfStepError(
+            f"{without} did not run a sharded model that others ran for their batches. "
+            "Within one call, a sharded model must run equally often on all processes."
+        )
+    # Not one of its own earlier batches: a copy takes the same path through the model.
+    return to_device(link.broadcast(_ASKING, batch, answers.index(True)), link.connection.device)

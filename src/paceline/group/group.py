@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+import random
+import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
@@ -12,6 +14,7 @@ import torch.distributed as dist
 from paceline.group import reduction
 from paceline.group.communicator import Link
 from paceline.group.packing import pack, unpack
+from paceline.tensors.rng import checked_seed
 
 if TYPE_CHECKING:
     from paceline.group.grid import Grid
@@ -179,3 +182,16 @@ def link_of(group: Group) -> Link:
             "Pass what paceline.init() returned."
         )
     return group._link
+
+
+def seed(world: Group, value: int | None = None) -> int:
+    """Seed Python, NumPy and torch alike on every process, and return the seed.
+
+    Every process calls it. The main process's `value` counts; it is drawn where that is None.
+    """
+    chosen = secrets.randbits(32) if value is None else checked_seed(value)
+    agreed: int = link_of(world).broadcast("seed", chosen)
+    random.seed(agreed)
+    np.random.seed(agreed if agreed < 2**32 else divmod(agreed, 2**32))
+    torch.manual_seed(agreed)
+    return agreed

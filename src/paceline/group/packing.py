@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from paceline.group.transport.base import as_bytes
+from paceline.tensors.memory import as_bytes
 
 
 def pack(items: Iterable[Any], *, for_gather: bool = False) -> memoryview:

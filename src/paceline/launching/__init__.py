@@ -13,7 +13,7 @@ a process with no thread and no device can fork safely, at the start and at ever
 
 from typing import TYPE_CHECKING
 
-from paceline.launching.calling import launch
+from paceline.launching.launcher import launch
 
 if TYPE_CHECKING:
     from paceline.launching.stop import Stop

@@ -17,8 +17,7 @@ from torch.distributed.elastic.events.api import Event, EventSource
 
 from paceline.group.bootstrap.cluster import interface_variables, scheduler_placement
 from paceline.group.bootstrap.network import interface_towards
-from paceline.launching import variables
-from paceline.launching.job import Job
+from paceline.launching.job import Job, for_process
 from paceline.launching.messages import (
     Exited,
     Failure,
@@ -100,7 +99,7 @@ class _Agent(SimpleElasticAgent):
         network = interface_variables(interface, one_machine=machines.count == 1)
         order = {
             worker.global_rank: network
-            | variables.for_process(
+            | for_process(
                 rank=worker.global_rank,
                 size=worker.world_size,
                 local_rank=worker.local_rank,

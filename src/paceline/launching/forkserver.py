@@ -1,22 +1,30 @@
 """The process that forks the job's others, and ends them. It never starts a thread."""
 
 import contextlib
+import ctypes
 import os
 import pickle
 import signal
 import socket
 import sys
+import time
 import traceback
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
+from pathlib import Path
 from typing import NoReturn
 
-from paceline.launching import descendants, preloading, process
+from paceline.launching import preloading, process
 from paceline.launching.job import Job
 from paceline.launching.messages import Exited, Signalled, Start, Sweep, Terminate
 
 # A scheduler sends these to every process of a job; only the user's should act on them.
 _FOR_THE_USER = ("SIGINT", "SIGQUIT", "SIGHUP", "SIGTERM", "SIGUSR1", "SIGUSR2")
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_TIDYING_SECONDS = 0.5
+_DYING_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
@@ -30,8 +38,8 @@ def main() -> None:
     """It returns only in a forked process, whose interpreter then ends as a script's does."""
     blocked = {signal.Signals[name] for name in _FOR_THE_USER}
     signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
-    descendants.adopt_orphans()
-    descendants.signal_when_parent_ends(signal.SIGCONT)  # In case it ends while suspended.
+    adopt_orphans()
+    signal_when_parent_ends(signal.SIGCONT)  # In case it ends while suspended.
     plan, orders, news = map(int, sys.argv[1:4])
     with open(plan, "rb", closefd=False) as file:
         file.seek(0)
@@ -89,7 +97,7 @@ class _Nursery:
 
     def _relay_news(self) -> None:
         # Reaping first lets a process's last report go ahead of the news of its end.
-        ended = [(self._ranks.pop(pid, None), code) for pid, code in descendants.reap()]
+        ended = [(self._ranks.pop(pid, None), code) for pid, code in reap()]
         for reports in list(self._reports):
             if reports.poll():
                 # A process reports once at most.
@@ -109,7 +117,7 @@ class _Nursery:
                 if rank in order.ranks:
                     os.kill(pid, signal.SIGTERM)
             return None
-        descendants.sweep(self._ranks, spare=self._agent_pid)
+        sweep(self._ranks, spare=self._agent_pid)
         self._ranks.clear()
         while self._reports:
             self._reports.pop().close()
@@ -136,7 +144,7 @@ class _Nursery:
     def _end(self) -> NoReturn:
         with contextlib.suppress(ProcessLookupError):
             os.kill(self._agent_pid, signal.SIGKILL)
-        descendants.sweep(self._ranks)
+        sweep(self._ranks)
         os.killpg(0, signal.SIGKILL)  # Where orphans cannot be adopted, this finds them.
         raise AssertionError
 
@@ -145,7 +153,7 @@ def _fork() -> int:
     sys.stdout.flush()
     parent = os.getpid()
     if (pid := os.fork()) == 0:
-        descendants.signal_when_parent_ends(signal.SIGKILL)
+        signal_when_parent_ends(signal.SIGKILL)
         if os.getppid() != parent:
             os._exit(1)
     return pid
@@ -161,3 +169,53 @@ def _run_agent(job: Job, nursery: Connection, news: Connection) -> NoReturn:
     except BaseException:  # noqa: BLE001 (it must not return into the nursery's code)
         traceback.print_exc()
     os._exit(0)
+
+
+def adopt_orphans() -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def signal_when_parent_ends(number: int) -> None:
+    _prctl(_PR_SET_PDEATHSIG, number)
+
+
+def reap() -> Iterator[tuple[int, int]]:
+    """The id and exit code of each child that has ended."""
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            yield ended[0], os.waitstatus_to_exitcode(ended[1])
+
+
+def sweep(known: Collection[int], *, spare: int | None = None) -> None:
+    """Kill the `known` children, and then every other descendant but `spare`."""
+    for pid in known:
+        os.kill(pid, signal.SIGKILL)
+    # Loaders' workers end at this. Helpers that ignore it remove shared files and then exit.
+    os.killpg(0, signal.SIGTERM)
+    started, left = time.monotonic(), set(known)
+    while (waited := time.monotonic() - started) < _DYING_SECONDS:
+        left -= {pid for pid, _ in reap()}
+        left |= _children() - {spare}
+        if not left:
+            return
+        if waited > _TIDYING_SECONDS:
+            for pid in left:
+                with contextlib.suppress(PermissionError):
+                    os.kill(pid, signal.SIGKILL)
+        time.sleep(0.005)
+
+
+def _children() -> set[int]:
+    me, found = os.getpid(), set()
+    with contextlib.suppress(FileNotFoundError):
+        return set(map(int, Path(f"/proc/{me}/task/{me}/children").read_text().split()))
+    for status in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError, IndexError):
+            if int(status.read_bytes().rpartition(b")")[2].split()[1]) == me:
+                found.add(int(status.parent.name))
+    return found
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))

@@ -11,13 +11,13 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from types import FrameType
+from typing import Any, TypeVar
 
-from paceline.launching import variables
-from paceline.launching.job import Job
+from paceline.launching.job import Job, for_nursery
 from paceline.launching.messages import Failure, Outcome, Signalled, signal_name
 from paceline.launching.pickling import Pickled
 
@@ -27,6 +27,7 @@ _BOOTSTRAP = (
     "import sys; sys.path[:] = [*filter(None, sys.path), {root!r}]; "
     "__import__('paceline.launching.forkserver').launching.forkserver.main()"
 )
+T = TypeVar("T")
 
 
 def run_job(job: Job) -> int:
@@ -92,7 +93,7 @@ def _nursery(job: Job) -> Iterator[tuple[int, Connection, Connection]]:
         name = job.script or job.module or "function"  # Only for `ps` to show.
         process = subprocess.Popen(
             [sys.executable, *flags, "-c", code, *map(str, descriptors), name],
-            env=variables.for_nursery(job.processes or 1),
+            env=for_nursery(job.processes or 1),
             pass_fds=descriptors,
             # A terminal's signals must reach the job once, and its loaders' workers never.
             start_new_session=True,
@@ -160,3 +161,48 @@ def _count_devices() -> int:
     code = "import torch; print(torch.accelerator.device_count())"
     found = subprocess.run([sys.executable, "-P", "-c", code], stdout=subprocess.PIPE, check=True)
     return max(1, int(found.stdout.split()[-1]))
+
+
+def launch(fn: Callable[..., T], *args: Any, processes: int | None = None) -> list[T]:
+    """Call `fn(*args)` on new processes of this machine, and return their results by rank.
+
+    `fn` calls `paceline.init()` as a script would. It may be defined in a notebook, and the caller
+    may already have used autograd or a GPU: the processes start afresh, with copies of `fn`, of
+    `args` and of the globals that `fn` names. If one raises, all end, and its exception is raised
+    here with its traceback in a note.
+
+    Args:
+        processes: how many; by default one per GPU, or one where there is none.
+    """
+    if not callable(fn):
+        raise TypeError(
+            f"launch takes a function, not a {type(fn).__name__}. "
+            "Write launch(train, *args), and not launch(train(*args))."
+        )
+    try:
+        call = Pickled(fn, *args)
+    except (pickle.PicklingError, TypeError) as error:
+        raise TypeError(
+            f"The function, an argument or a global that it names cannot be sent: {error} "
+            "(make such objects inside the function)."
+        ) from error
+    return results_of(Job(function=call, processes=processes))
+
+
+def results_of(job: Job) -> list[Any]:
+    """Run a job's function, and return this machine's results or raise the first cause."""
+    outcome = supervise(job)
+    if outcome.failure is not None:
+        raise _exception_for(outcome.failure)
+    return [pickle.loads(result) for _, result in sorted(outcome.results.items())]
+
+
+def _exception_for(failure: Failure) -> BaseException:
+    if failure.status == 128 + signal.SIGINT:
+        return KeyboardInterrupt()
+    if failure.exception is not None:
+        with contextlib.suppress(Exception):  # Say its class needs arguments that it does not keep.
+            error: BaseException = pickle.loads(failure.exception)
+            error.add_note(f"\n{failure}")
+            return error
+    return RuntimeError(str(failure))

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.tensors.per_process import PerProcess, inherited
+from paceline.tensors.sharded import PerProcess, inherited
 
 Total: TypeAlias = Any  # A Python number, or a tensor of one on an accelerator.
 Share: TypeAlias = tuple[float, float]  # One process's total and weight.

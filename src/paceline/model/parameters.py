@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from paceline.model.weights import fill
-from paceline.tensors.sharded import is_dtensor
+from paceline.tensors.sharded import fill, is_dtensor
 
 
 @contextlib.contextmanager

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from paceline.group.communicator import Link
-from paceline.group.transport.base import as_bytes
 from paceline.model.meta_init import allocate
 from paceline.optim.optimizers import parameters_of
+from paceline.tensors.memory import as_bytes, bundles
 from paceline.tensors.rng import derive_seed
 
 MESSAGE_BYTES = 1 << 25
@@ -90,18 +90,3 @@ def _overwrite(tensor: Tensor, values: Tensor) -> None:
         once = tuple(slice(None if stride else 1) for stride in strides)
         tensor, values = tensor[once], values[once]
     tensor.copy_(values)
-
-
-def bundles(tensors: Iterable[Tensor], most_bytes: float) -> Iterator[list[Tensor]]:
-    bundle: list[Tensor] = []
-    size = 0
-    for tensor in tensors:
-        if tensor.layout is not torch.strided or not tensor.numel():
-            continue
-        if bundle and size + tensor.nbytes > most_bytes:
-            yield bundle
-            bundle, size = [], 0
-        bundle.append(tensor)
-        size += tensor.nbytes
-    if bundle:
-        yield bundle

@@ -6,9 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
-
-from paceline.engine.outcomes import Number
+from torch import nn
 
 Precision = Literal["bf16", "fp16", "fp8", "fp8-emulated"]
 FLOAT8 = ("fp8", "fp8-emulated")
@@ -70,29 +68,3 @@ def autocast(precision: Precision | None, device: torch.device) -> AbstractConte
     if precision is None:
         return contextlib.nullcontext()
     return torch.autocast(device.type, COMPUTE_DTYPES[precision])
-
-
-class LossScale:
-    """Keeps fp16 gradients in range: it halves after an overflow, and doubles after a calm."""
-
-    INITIAL = 2.0**16
-    CALM_UPDATES = 2000
-
-    def __init__(self, device: torch.device) -> None:
-        self._scale = torch.tensor(self.INITIAL, dtype=torch.float32, device=device)
-        self._calm = torch.zeros((), dtype=torch.int32, device=device)
-
-    @property
-    def value(self) -> Number:
-        return self._scale.item() if self._scale.is_cpu else self._scale
-
-    def update(self, overflowed: bool | Tensor) -> None:
-        found = torch.as_tensor(overflowed, dtype=torch.float32, device=self._scale.device)
-        torch._amp_update_scale_(self._scale, self._calm, found, 2.0, 0.5, self.CALM_UPDATES)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"scale": self._scale, "calm_updates": self._calm}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._scale.copy_(state["scale"])
-        self._calm.copy_(state["calm_updates"])

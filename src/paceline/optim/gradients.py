@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from paceline.engine.outcomes import Number
+from paceline.tensors.device import Number
 
 _HALF = (torch.float16, torch.bfloat16)
 _LONGEST_SUM = 1 << 18
@@ -43,12 +43,6 @@ def local(tensor: Tensor) -> Tensor:
     """A DTensor's share on this process; any other tensor as it is."""
     share: Tensor = getattr(tensor, "_local_tensor", tensor)
     return share
-
-
-def is_dense(tensor: Tensor) -> bool:
-    """Whether it fills its memory without gaps, in any order of axes."""
-    order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-    return tensor.permute(order).is_contiguous()
 
 
 def scale(gradients: list[Tensor], factor: Number) -> None:

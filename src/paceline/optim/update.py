@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from paceline.engine.outcomes import Later, Update
-from paceline.model.precision import LossScale
+from paceline.optim.loss_scale import LossScale
 from paceline.parallel.backend import Backend
+from paceline.tensors.device import Later, Number, _as_tensor
 
 MOST_SKIPS = 30  # In a row. fp16's scale needs 16 to fall from its first value to 1.
 
@@ -40,6 +40,28 @@ def check_clip_norm(clip_norm: Any) -> None:
     number = isinstance(clip_norm, int | float) and not isinstance(clip_norm, bool)
     if clip_norm is not None and not (number and clip_norm > 0):
         raise ValueError(f"clip_norm={clip_norm!r}: give a number above 0, or None not to clip.")
+
+
+class Update:
+    """Of `Engine.step`."""
+
+    __slots__ = ("_norm",)
+
+    def __init__(self, norm: Number) -> None:
+        self._norm = norm
+
+    @property
+    def grad_norm(self) -> Tensor:
+        """Over the whole model and before clipping, as a scalar tensor."""
+        return _as_tensor(self._norm)
+
+    @property
+    def skipped(self) -> bool:
+        """Whether the gradient was not finite, so that the weights were left as they were."""
+        return not float(self._norm) < float("inf")
+
+    def __repr__(self) -> str:
+        return f"Update(grad_norm={float(self._norm):g}, skipped={self.skipped})"
 
 
 class Updating:

@@ -16,16 +16,19 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from paceline.engine.outcomes import Number
 from paceline.group import Group
 from paceline.group.grid import Grid
 from paceline.group.group import link_of
+from paceline.model.compile import check_compilable, compile_blocks
+from paceline.model.float8 import convert_to_float8
 from paceline.model.loading import Unmatched, load_weights
 from paceline.model.meta_init import Unfilled
-from paceline.model.precision import Precision, autocast
-from paceline.model.weights import whole_weights
-from paceline.optim import gradients, optimizers, step
+from paceline.model.precision import FLOAT8, Precision, autocast
+from paceline.optim import gradients, step
+from paceline.optim.state import load_named_state, named_state, plan_state
 from paceline.parallel.registry import roster_of
+from paceline.parallel.state import whole_weights
+from paceline.tensors.device import Number
 
 T = TypeVar("T")
 
@@ -176,16 +179,16 @@ class Backend(ABC):
         self.model.load_state_dict(state)
 
     def optimizer_states(self) -> list[dict[str, Any]]:
-        return [optimizers.named_state(self.model, optimizer) for optimizer in self.optimizers]
+        return [named_state(self.model, optimizer) for optimizer in self.optimizers]
 
     def plan_optimizer_states(self, saved: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """`saved`, with tensors to fill in place of its meta tensors. It changes nothing."""
         pairs = zip(self.optimizers, saved, strict=True)
-        return [optimizers.plan_state(self.model, *pair) for pair in pairs]
+        return [plan_state(self.model, *pair) for pair in pairs]
 
     def load_optimizer_states(self, states: list[dict[str, Any]]) -> None:
         for optimizer, state in zip(self.optimizers, states, strict=True):
-            optimizers.load_named_state(self.model, optimizer, state)
+            load_named_state(self.model, optimizer, state)
 
     def trainable(self) -> list[Tensor]:
         """The leaves of the autograd graph that are this model's."""
@@ -193,3 +196,17 @@ class Backend(ABC):
 
     def _usage(self) -> Iterator[tuple[bool, nn.Parameter]]:
         return zip(self.used(), self.parameters, strict=True)
+
+
+def accelerate(setup: Setup) -> None:
+    """Each back end calls it once, before it shards. It does not communicate.
+
+    The model keeps its modules, parameters, hooks and keys, and may be on any device.
+    """
+    if setup.compile:
+        check_compilable(setup.model)
+    if setup.precision in FLOAT8:
+        emulate = setup.precision == "fp8-emulated"
+        convert_to_float8(setup.model, emulate=emulate, split_over=setup.tensor_size)
+    if setup.compile:
+        compile_blocks(setup.model)

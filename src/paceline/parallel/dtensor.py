@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.experimental import implicit_replication
 
-from paceline.engine.outcomes import Number
-from paceline.model.placement import bundles
 from paceline.optim import gradients
 from paceline.parallel.backend import Backend
+from paceline.tensors.device import Number
+from paceline.tensors.memory import bundles
 
 
 class Divided(Backend):

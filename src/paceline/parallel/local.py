@@ -3,12 +3,11 @@
 import contextlib
 from contextlib import AbstractContextManager
 
-from paceline.engine.accelerating import accelerate
-from paceline.engine.outcomes import Number
 from paceline.model.placement import place
 from paceline.optim import gradients
 from paceline.optim.optimizers import choose_fastest
-from paceline.parallel.backend import Backend, Setup
+from paceline.parallel.backend import Backend, Setup, accelerate
+from paceline.tensors.device import Number
 
 
 class Local(Backend):

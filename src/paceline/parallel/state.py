@@ -7,10 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from paceline.group.communicator import Link
-from paceline.model.weights import parts_of
-from paceline.optim import optimizers
+from paceline.optim.state import check_groups, load_named_state, named_state
 from paceline.parallel.backend import Backend
-from paceline.tensors.sharded import Pieces
+from paceline.tensors.sharded import Pieces, parts_of
 
 # torch's optimizers keep one of these for a parameter, not one for each element.
 _COUNTERS = ("step", "mu_product", "eta", "mu")
@@ -83,7 +82,7 @@ class Parted(Backend):
             return _Held(part, value) if _by_element(key, value, part.local.shape) else value
 
         stepped = self._stepped()
-        return [self._mapped(optimizers.named_state(stepped, o), spread) for o in self.optimizers]
+        return [self._mapped(named_state(stepped, o), spread) for o in self.optimizers]
 
     def plan_optimizer_states(self, saved: list[dict[str, Any]]) -> list[dict[str, Any]]:
         live = {p: state for o in self.optimizers for p, state in o.state.items()}
@@ -95,12 +94,12 @@ class Parted(Backend):
             return _Held(part, torch.empty_like(part.local) if local is None else local)
 
         for optimizer, state in zip(self.optimizers, saved, strict=True):
-            optimizers.check_groups(self._stepped(), optimizer, state)
+            check_groups(self._stepped(), optimizer, state)
         return [self._mapped(state, target) for state in saved]
 
     def load_optimizer_states(self, states: list[dict[str, Any]]) -> None:
         for optimizer, state in zip(self.optimizers, states, strict=True):
-            optimizers.load_named_state(self._stepped(), optimizer, self._mapped(state, own_state))
+            load_named_state(self._stepped(), optimizer, self._mapped(state, own_state))
 
     def _stepped(self) -> nn.Module:
         """The model as its optimizers have it."""
@@ -161,3 +160,23 @@ def _local(part: Part, value: Tensor | _Held) -> Tensor:
 
 def _by_element(key: str, value: Any, shape: torch.Size) -> bool:
     return key not in _COUNTERS and isinstance(value, Tensor | Pieces) and value.shape == shape
+
+
+@torch.no_grad()
+def whole_weights(model: nn.Module, link: Link) -> dict[str, Any]:
+    """A CPU copy on the main process, gathered a tensor at a time. Tied weights stay tied."""
+    link.barrier("weights")
+    whole: dict[str, Any] = {}
+    copies: dict[int, Any] = {}
+    with link.guarded("weights"):
+        for key, value in model.state_dict(keep_vars=True).items():
+            if not isinstance(value, Tensor):
+                whole[key] = value
+                continue
+            if id(value) not in copies:
+                full = value
+                if hasattr(value, "full_tensor"):  # NCCL cannot gather a shard from the CPU.
+                    full = value.to(link.connection.device).full_tensor()  # type: ignore[attr-defined]
+                copies[id(value)] = full.detach().to("cpu", copy=True) if link.rank == 0 else None
+            whole[key] = copies[id(value)]
+    return whole if link.rank == 0 else {}

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from paceline.tensors.per_process import PerProcess, inherited
+from paceline.tensors.sharded import PerProcess, inherited
 
 Part: TypeAlias = dict[str, Any]  # What one process holds of one metric, as plain data.
 Snapshot: TypeAlias = dict[str, Part | None]  # By the metric's path; None where it saw nothing.

@@ -2,13 +2,11 @@
 
 import copy
 import dataclasses
-import functools
 from collections import UserDict
 from collections.abc import Callable, Mapping, MutableMapping
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 
@@ -54,36 +52,3 @@ def named_fields(value: Any) -> dict[str, Any]:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return {}
-
-
-def to_device(batch: Any, device: torch.device) -> Any:
-    """On CUDA the copy runs beside the work already queued, and the host does not wait for it."""
-    if device.type == "cpu":
-        return batch
-    if device.type != "cuda":
-        return map_tensors(lambda part: _moved(part, device), batch)
-    computing, copying = torch.cuda.current_stream(device), _copy_stream(device)
-
-    def send(part: Any) -> Any:
-        if type(part) is not Tensor or not part.is_cpu or part.layout is not torch.strided:
-            return _moved(part, device)
-        # An expanded tensor cannot be pinned as it is.
-        pinned = part if part.is_pinned() else torch.empty_like(part, pin_memory=True).copy_(part)
-        with torch.cuda.stream(copying):
-            sent = pinned.to(device, non_blocking=True)
-        # Or the allocator would hand its memory to the next copy while kernels still read it.
-        sent.record_stream(computing)
-        computing.wait_stream(copying)
-        return sent
-
-    return map_tensors(send, batch)
-
-
-def _moved(part: Any, device: torch.device) -> Any:
-    moved = part.to(device)
-    return part if moved is None else moved
-
-
-@functools.cache
-def _copy_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)

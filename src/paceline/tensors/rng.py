@@ -2,29 +2,13 @@
 
 import operator
 import random
-import secrets
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 
-from paceline.group.group import Group, link_of
-
 _SEEDS = range(2**64)
-
-
-def seed(world: Group, value: int | None = None) -> int:
-    """Seed Python, NumPy and torch alike on every process, and return the seed.
-
-    Every process calls it. The main process's `value` counts; it is drawn where that is None.
-    """
-    chosen = secrets.randbits(32) if value is None else checked_seed(value)
-    agreed: int = link_of(world).broadcast("seed", chosen)
-    random.seed(agreed)
-    np.random.seed(agreed if agreed < 2**32 else divmod(agreed, 2**32))
-    torch.manual_seed(agreed)
-    return agreed
 
 
 def checked_seed(value: Any) -> int:

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeGuard
 
 import torch
@@ -150,3 +151,36 @@ def _runs(shape: Index, splits: tuple[Index, ...]) -> list[list[Index]]:
         edges = [0, *((held.diff() != 1).nonzero().flatten() + 1).tolist(), len(held)]
         runs[dim] = [(int(held[a]), a, b - a) for a, b in itertools.pairwise(edges) if b > a]
     return runs
+
+
+@dataclass(frozen=True)
+class PerProcess:
+    """Wraps the part of a `state_dict()` that each process has for itself.
+
+    A checkpoint stores every process's `value`. Loading hands back all of them as `saved`, by the
+    rank that saved them, since the number of processes may have changed. `value` is then this
+    rank's, or None where there was no such rank, and `share` is `saved[rank::size]`.
+    """
+
+    value: Any
+    saved: tuple[Any, ...] | None = None
+    share: tuple[Any, ...] | None = None
+
+
+def inherited(loaded: PerProcess) -> tuple[Any, ...]:
+    """The saved values that this process takes over. Each goes to exactly one process."""
+    return (loaded.value,) if loaded.share is None else loaded.share
+
+
+def parts_of(target: Tensor | Pieces) -> Iterator[tuple[Tensor, tuple[slice, ...]]]:
+    """What this process holds of `target`, each part with its place in the whole."""
+    for offsets, part in Pieces.of(target).boxes:
+        sizes = zip(offsets, part.shape, strict=True)
+        yield part, tuple(slice(start, start + size) for start, size in sizes)
+
+
+@torch.no_grad()
+def fill(target: Tensor | Pieces, whole: Tensor) -> None:
+    """Copy in this process's parts. It touches no others, so a mapped file reads only those."""
+    for part, place in parts_of(target):
+        part.copy_(whole[place])

@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import paceline
-from paceline.tensors.nested import to_device
+from paceline.tensors.device import to_device
 from tests.data.loaders import Counted, Rows, dealt, whole_steps
 from tests.harness import distributed
 

@@ -7,9 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from paceline.launching.calling import results_of
 from paceline.launching.job import Job
-from paceline.launching.launcher import run_job
+from paceline.launching.launcher import results_of, run_job
 from paceline.launching.pickling import Pickled
 from tests.launching.commands import (
     LAUNCH,

@@ -15,7 +15,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from paceline.group.transport.base import as_bytes
+from paceline.tensors.memory import as_bytes
 
 DTYPE_CODES = {
     torch.bool: "BOOL",

@@ -14,7 +14,7 @@ from paceline.checkpoint import Checkpoints
 from paceline.compat import constants
 from paceline.compat.data import loops
 from paceline.compat.utils.inspection import is_peft_model
-from paceline.optim import optimizers
+from paceline.optim.state import load_named_state, named_state, plan_state
 from paceline.tensors.rng import Generators
 
 Folder = str | os.PathLike[str]
@@ -41,13 +41,13 @@ class _Moments:
         self._optimizer = getattr(optimizer, "optimizer", optimizer)
 
     def state_dict(self) -> dict[str, Any]:
-        return optimizers.named_state(self._model, self._optimizer)
+        return named_state(self._model, self._optimizer)
 
     def _plan_load(self, saved: dict[str, Any]) -> dict[str, Any]:
-        return optimizers.plan_state(self._model, self._optimizer, saved)
+        return plan_state(self._model, self._optimizer, saved)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        optimizers.load_named_state(self._model, self._optimizer, state)
+        load_named_state(self._model, self._optimizer, state)
 
 
 def _save(folder: Path, name: str, part: Any) -> None:

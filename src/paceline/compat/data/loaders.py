@@ -13,7 +13,7 @@ from paceline.compat.data.sharding import Rule, SeedableRandomSampler, split_siz
 from paceline.compat.data.shuffling import Order
 from paceline.compat.data.sources import Loader, Source
 from paceline.compat.shim.unsupported import refusal
-from paceline.tensors.nested import to_device
+from paceline.tensors.device import to_device
 from paceline.tensors.rng import Generators
 
 _ORDER_KEY = "paceline_order"

@@ -8,8 +8,8 @@ from paceline.compat.constants import PrecisionType, member
 from paceline.compat.shim import finder
 from paceline.compat.shim.unsupported import refusal
 from paceline.compat.utils import environment
-from paceline.launching.calling import results_of
 from paceline.launching.job import Job
+from paceline.launching.launcher import results_of
 from paceline.launching.pickling import Pickled
 
 

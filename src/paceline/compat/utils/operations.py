@@ -9,7 +9,7 @@ from torch import Tensor
 from paceline.compat.data import loops
 from paceline.compat.utils.structures import recursively_apply, tensors_in
 from paceline.group.communicator import Link
-from paceline.group.transport.base import as_bytes
+from paceline.tensors.memory import as_bytes
 
 _SMALL_BYTES = 2**16  # A CPU tensor below this travels with the structure around it.
 _ALIGNMENT = 16

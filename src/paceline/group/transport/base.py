@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from paceline.tensors.memory import as_bytes
+
 Op = Literal["sum", "min", "max"]
 Wait = Callable[[], object]
 
@@ -103,11 +105,6 @@ class TorchChannel(Channel):
         real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
         wait: Wait = self._group.allreduce([real], options).wait
         return wait
-
-
-def as_bytes(tensor: Tensor) -> Tensor:
-    """A contiguous tensor's memory; every back end can send that, whatever the dtype."""
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def is_transport_error(error: BaseException) -> bool:

@@ -17,8 +17,9 @@ from datetime import timedelta
 import torch
 from torch import Tensor
 
-from paceline.group.transport.base import Channel, Op, SumBuffer, Wait, as_bytes
+from paceline.group.transport.base import Channel, Op, SumBuffer, Wait
 from paceline.group.transport.signals import Signals
+from paceline.tensors.memory import as_bytes
 
 Rows = tuple[Tensor, ...]
 

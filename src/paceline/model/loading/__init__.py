@@ -11,8 +11,7 @@ from paceline.group.communicator import Link
 from paceline.model.loading.files import Stored, stored_tensors
 from paceline.model.loading.naming import sources_by_key
 from paceline.model.meta_init import listed
-from paceline.model.weights import fill, parts_of
-from paceline.tensors.sharded import Pieces
+from paceline.tensors.sharded import Pieces, fill, parts_of
 
 Targets = Mapping[str, Tensor | Pieces]
 

@@ -7,15 +7,14 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from paceline.engine.accelerating import accelerate
-from paceline.engine.outcomes import Number
 from paceline.group.transport.base import SumBuffer
 from paceline.model.placement import place, start_from_main
 from paceline.optim import gradients
 from paceline.optim.optimizers import choose_fastest, sparse_parameters
-from paceline.parallel.backend import Backend, Setup
+from paceline.parallel.backend import Backend, Setup, accelerate
 from paceline.parallel.ddp.compression import allocate_compressed
 from paceline.parallel.ddp.reducer import Reducer
+from paceline.tensors.device import Number
 
 if TYPE_CHECKING:
     from paceline.parallel.ddp import DDP

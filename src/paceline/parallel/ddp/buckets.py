@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from paceline.group.transport.base import SumBuffer
-from paceline.optim.gradients import is_dense
+from paceline.tensors.memory import is_dense
 
 Allocate = Callable[[int, torch.dtype], SumBuffer]
 

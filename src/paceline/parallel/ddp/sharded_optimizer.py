@@ -11,14 +11,15 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from paceline.engine.outcomes import Number
 from paceline.group.communicator import Link
 from paceline.optim import optimizers
-from paceline.optim.elementwise import TORCH_KINDS, works_by_element
+from paceline.optim.optimizers import TORCH_KINDS, works_by_element
+from paceline.optim.state import check_groups, plan_state
 from paceline.parallel.backend import Setup
 from paceline.parallel.ddp.backend import Replicated
 from paceline.parallel.ddp.buckets import fill_buckets
 from paceline.parallel.ddp.shares import SavedShare, Share, exchange
+from paceline.tensors.device import Number
 from paceline.tensors.sharded import Pieces
 
 if TYPE_CHECKING:
@@ -81,8 +82,8 @@ class OptimizerSharding:
         vars(optimizer)[optimizers.SHARDED_MARK] = True
 
     def plan(self, model: nn.Module, saved: dict[str, Any]) -> dict[str, Any]:
-        """As `optimizers.plan_state`, but with room for this process's shares alone."""
-        optimizers.check_groups(model, self._optimizer, saved)
+        """As `plan_state`, but with room for this process's shares alone."""
+        check_groups(model, self._optimizer, saved)
         parameters = dict(model.named_parameters())
 
         def target(parameter: Tensor, key: str, value: Any) -> Any:
@@ -98,7 +99,7 @@ class OptimizerSharding:
             name: {key: target(parameters[name], key, value) for key, value in values.items()}
             for name, values in saved["state"].items()
         }
-        return optimizers.plan_state(model, self._optimizer, saved | {"state": divided})
+        return plan_state(model, self._optimizer, saved | {"state": divided})
 
     def put_back(self) -> None:
         """Give the optimizer the model's parameters again, with any state that the step made."""

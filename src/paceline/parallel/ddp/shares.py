@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from paceline.group.transport.base import Channel
-from paceline.optim.gradients import is_dense
+from paceline.tensors.memory import is_dense
 from paceline.tensors.sharded import Pieces
 
 _ALIGNMENT = 16  # Elements. Fused optimizers are slower on a tensor that is not aligned.

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from paceline.engine.outcomes import Number
 from paceline.model.meta_init import allocate
 from paceline.model.placement import start_from_main
 from paceline.optim import gradients
@@ -22,6 +21,7 @@ from paceline.parallel.backend import Setup
 from paceline.parallel.deepspeed.config import weights_dtype
 from paceline.parallel.deepspeed.library import Holder, initialize, is_partitioned
 from paceline.parallel.state import Parted, Renamed, own_state
+from paceline.tensors.device import Number
 from paceline.tensors.sharded import Pieces
 
 

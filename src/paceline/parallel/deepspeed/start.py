@@ -6,12 +6,10 @@ import torch
 from torch.nn.modules.batchnorm import _NormBase
 from torch.optim import Optimizer
 
-from paceline.engine.accelerating import accelerate
 from paceline.group.group import link_of
 from paceline.model.precision import FLOAT8
-from paceline.optim.elementwise import works_by_element
-from paceline.optim.optimizers import sparse_parameters
-from paceline.parallel.backend import Backend, Setup
+from paceline.optim.optimizers import sparse_parameters, works_by_element
+from paceline.parallel.backend import Backend, Setup, accelerate
 from paceline.parallel.ddp import DDP
 from paceline.parallel.deepspeed.config import settled, stage_of, weights_dtype
 from paceline.parallel.deepspeed.library import connect, device_named, is_partitioned

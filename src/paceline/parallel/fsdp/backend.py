@@ -9,18 +9,17 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from paceline.engine.accelerating import accelerate
-from paceline.engine.outcomes import Number
 from paceline.model.parameters import rebinding
 from paceline.model.placement import MESSAGE_BYTES, start_from_main
 from paceline.model.precision import COMPUTE_DTYPES
 from paceline.optim import gradients
 from paceline.optim.optimizers import choose_fastest, sparse_parameters
-from paceline.parallel.backend import Setup
+from paceline.parallel.backend import Setup, accelerate
 from paceline.parallel.dtensor import Divided, place_gradients
 from paceline.parallel.fsdp.mixed_precision import rounded_by_autocast
 from paceline.parallel.fsdp.root import Holder, Root
 from paceline.parallel.fsdp.sharding import axes_for, shard
+from paceline.tensors.device import Number
 
 if TYPE_CHECKING:
     from paceline.parallel.fsdp import FSDP

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from paceline.engine.outcomes import Number
 from paceline.group.group import link_of
 from paceline.model.placement import follow_main, saved_buffers
 from paceline.optim import gradients
@@ -18,6 +17,7 @@ from paceline.parallel.local import Local
 from paceline.parallel.megatron.checks import configs_of
 from paceline.parallel.megatron.library import reseed
 from paceline.parallel.state import Parted
+from paceline.tensors.device import Number
 from paceline.tensors.sharded import Pieces
 
 T = TypeVar("T")

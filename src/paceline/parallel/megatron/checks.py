@@ -6,7 +6,7 @@ from torch import nn
 
 from paceline.group.group import link_of
 from paceline.model.precision import FLOAT8
-from paceline.optim.elementwise import works_by_element
+from paceline.optim.optimizers import works_by_element
 from paceline.parallel.backend import Setup
 from paceline.parallel.megatron.library import check_layout, core
 

@@ -7,13 +7,12 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from paceline.engine.accelerating import accelerate
 from paceline.group.group import link_of
 from paceline.model.meta_init import allocate
 from paceline.model.parameters import rebinding
 from paceline.model.placement import MESSAGE_BYTES, start_from_main
 from paceline.optim.optimizers import choose_fastest, sparse_parameters
-from paceline.parallel.backend import Setup
+from paceline.parallel.backend import Setup, accelerate
 from paceline.parallel.dtensor import Divided, place_gradients
 from paceline.parallel.tensor.styles import split_layers
 

@@ -1,0 +1,85 @@
+"""An optimizer's state by parameter name, which reads the same under every strategy."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from paceline.optim.optimizers import _names, parameters_of
+
+# These say how a step is computed on this machine, not what it computes.
+_IMPLEMENTATION = ("fused", "foreach", "capturable")
+
+
+def named_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
+    """`state_dict()` with names for numbers, so that it reads the same under every strategy."""
+    names = _names_in(model, optimizer)
+    state = optimizer.state_dict()
+    return state | {
+        "state": {names[number]: values for number, values in state["state"].items()},
+        "param_groups": [
+            group | {"params": [names[number] for number in group["params"]]}
+            for group in state["param_groups"]
+        ],
+    }
+
+
+def check_groups(model: nn.Module, optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    names = _names(model)
+    current = [[names[p] for p in group["params"]] for group in optimizer.param_groups]
+    stored = [group["params"] for group in saved["param_groups"]]
+    if list(map(set, current)) != list(map(set, stored)):
+        pairs = zip(current, stored, strict=False)
+        moved = sorted(name for now, then in pairs for name in set(now) ^ set(then))
+        raise ValueError(
+            f"The saved optimizer has groups of {list(map(len, stored))} parameters, and this one "
+            f"has {list(map(len, current))}; they differ in {moved[:5] or 'number'}. Build it as "
+            "the run did, or load the weights alone, into an Engine without an optimizer."
+        )
+    settings = set(optimizer.defaults) - set(_IMPLEMENTATION)
+    for group in saved["param_groups"]:
+        # torch adds settings over the years, but two kinds of optimizer share few.
+        if len(settings - set(group)) > 2 or ("betas" in settings) != ("betas" in group):
+            raise ValueError(
+                f"The saved optimizer has the settings {sorted(set(group) - {'params'})}, but this "
+                f"{type(optimizer).__name__} has {sorted(settings)}. Use the run's own kind."
+            )
+
+
+def plan_state(model: nn.Module, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    """Whatever has a parameter's shape is laid out as that parameter is."""
+    check_groups(model, optimizer, saved)
+    parameters = dict(model.named_parameters())
+
+    def target(parameter: Tensor, key: str, value: Any) -> Any:
+        if not isinstance(value, Tensor) or value.shape != parameter.shape or not value.dim():
+            return value
+        live = optimizer.state.get(parameter, {}).get(key)
+        if isinstance(live, Tensor) and (live.shape, live.dtype) == (value.shape, value.dtype):
+            return live
+        return torch.empty_like(parameter, dtype=value.dtype, requires_grad=False)
+
+    state = {
+        name: {key: target(parameters[name], key, value) for key, value in values.items()}
+        for name, values in saved["state"].items()
+    }
+    return saved | {"state": state}
+
+
+def load_named_state(model: nn.Module, optimizer: Optimizer, state: dict[str, Any]) -> None:
+    check_groups(model, optimizer, state)
+    numbers = {name: number for number, name in enumerate(_names_in(model, optimizer))}
+    groups = [
+        saved
+        | {key: group[key] for key in _IMPLEMENTATION if key in group}
+        | {"params": sorted(numbers[name] for name in saved["params"])}
+        for saved, group in zip(state["param_groups"], optimizer.param_groups, strict=True)
+    ]
+    by_number = {numbers[name]: values for name, values in state["state"].items()}
+    optimizer.load_state_dict(state | {"state": by_number, "param_groups": groups})
+
+
+def _names_in(model: nn.Module, optimizer: Optimizer) -> list[str]:
+    names = _names(model)
+    return [names[parameter] for parameter in parameters_of(optimizer)]

@@ -1,0 +1,75 @@
+"""Copies between the host and a device, made so that the host does not wait."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline.tensors.nested import map_tensors
+
+# The engine's scalars: floats where reading one costs nothing, and otherwise on the device.
+Number = float | Tensor
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    """On CUDA the copy runs beside the work already queued, and the host does not wait for it."""
+    if device.type == "cpu":
+        return batch
+    if device.type != "cuda":
+        return map_tensors(lambda part: _moved(part, device), batch)
+    computing, copying = torch.cuda.current_stream(device), _copy_stream(device)
+
+    def send(part: Any) -> Any:
+        if type(part) is not Tensor or not part.is_cpu or part.layout is not torch.strided:
+            return _moved(part, device)
+        # An expanded tensor cannot be pinned as it is.
+        pinned = part if part.is_pinned() else torch.empty_like(part, pin_memory=True).copy_(part)
+        with torch.cuda.stream(copying):
+            sent = pinned.to(device, non_blocking=True)
+        # Or the allocator would hand its memory to the next copy while kernels still read it.
+        sent.record_stream(computing)
+        computing.wait_stream(copying)
+        return sent
+
+    return map_tensors(send, batch)
+
+
+def _moved(part: Any, device: torch.device) -> Any:
+    moved = part.to(device)
+    return part if moved is None else moved
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+@dataclass(frozen=True, slots=True)
+class Later:
+    """A device's tensor on its way to the host. Reading it a step later stalls nothing."""
+
+    copy: Tensor
+    arrived: torch.cuda.Event | None
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Later":
+        if not tensor.is_cuda:
+            return cls(tensor.clone(), None)
+        copy = torch.empty_like(tensor, device="cpu", pin_memory=True)
+        copy.copy_(tensor, non_blocking=True)
+        arrived = torch.cuda.Event()
+        arrived.record()
+        return cls(copy, arrived)
+
+    def read(self) -> Any:
+        if self.arrived is not None:
+            self.arrived.synchronize()
+        return self.copy.tolist()
+
+
+def _as_tensor(number: Number) -> Tensor:
+    if isinstance(number, Tensor):
+        return number
+    return torch.tensor(number, dtype=torch.float64, device="cpu")
