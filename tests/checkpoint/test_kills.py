@@ -19,7 +19,7 @@ def die_at(stage):
     """Kill this process in place of its call number `stage`, with any open file cut short."""
     calls = itertools.count()
 
-    def guarded(name, real):
+    def tracked(name, real):
         def call(*arguments, **options):
             if next(calls) == stage:
                 if name == "fsync" and os.path.isfile(arguments[0]):
@@ -31,7 +31,7 @@ def die_at(stage):
         return call
 
     for name in STAGES:
-        setattr(os, name, guarded(name, getattr(os, name)))
+        setattr(os, name, tracked(name, getattr(os, name)))
 
 
 def second_save(world, folder, step, victim, stage):

@@ -12,7 +12,7 @@ import torch
 
 import paceline
 from paceline import DDP, FSDP
-from paceline.group.group import link_of
+from paceline.group.group import comm_of
 from paceline.optim.update import MOST_SKIPS
 from tests.conformance import Run, Subject, batches_of, reference
 from tests.engine.test_exactness import features
@@ -82,14 +82,14 @@ def test_a_wait_for_the_device_ends_when_the_other_process_has_left():
         run.train(run.steps(batches_of(6), 2))
         if not world.is_main:
             sys.exit()
-        link = link_of(world)
-        with link.guarded("step"):  # As on a GPU, where the call returns before its sum is made.
+        comm = comm_of(world)
+        with comm.tracked("step"):  # As on a GPU, where the call returns before its sum is made.
             pass
 
         def read():
-            while link.guard.failure is None:
+            while comm.recorder.failure is None:
                 time.sleep(0.05)
-            raise link.guard.failure
+            raise comm.recorder.failure
 
         run.engine._updating._unread = SimpleNamespace(read=read)
         run.engine.state_dict()

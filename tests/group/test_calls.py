@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import paceline
-from paceline.group.subgroups import partition, side_group
+from paceline.group.subgroups import background_comm, partition
 from tests.harness import distributed, run
 
 # On one machine the calls go through shared memory, and on two through gloo.
@@ -140,7 +140,7 @@ def test_a_partition_across_machines(world):
     part = partition(world, [[0, 1, 2], [3]])
     assert part.gather([world.rank]) == ([0, 1, 2] if world.rank < 3 else [3])
     assert part.node.gather([world.rank]) == ([0, 1] if world.rank < 2 else [world.rank])
-    assert side_group(part).reduce(1) == part.size
+    assert background_comm(part).reduce(1) == part.size
 
 
 @distributed(1, 2)

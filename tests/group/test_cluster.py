@@ -5,7 +5,7 @@ import pty
 
 import pytest
 
-from paceline.group.bootstrap.cluster import find_placement
+from paceline.group.bootstrap.cluster import detect_cluster
 
 TORCHRUN = {"RANK": 3, "WORLD_SIZE": 4, "MASTER_ADDR": "head", "MASTER_PORT": 1234}
 BATCH = {
@@ -31,7 +31,7 @@ def place(monkeypatch):
     def place(variables):
         with monkeypatch.context() as patch:
             patch.setattr(os, "environ", {name: str(value) for name, value in variables.items()})
-            return find_placement()
+            return detect_cluster()
 
     return place
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from paceline.group.monitor.diagnosis import Account, describe_wait, find_fault, spans
+from paceline.group.monitor.diagnosis import RankStatus, describe_wait, find_fault, spans
 from paceline.group.monitor.flight_recorder import Call
 
 MEMBERS = {"world": "0-2", "node": "0-1", "pair": "1-2"}
@@ -19,7 +19,7 @@ def process(*calls, inside=False, **fields):
         last = history[-1]
         waiting = {"call": last, "members": MEMBERS[last.group], "where": last.where, "waited": 70}
         fields = waiting | fields
-    return Account(**{"counts": counts, "history": history, "where": "busy.py:9"} | fields)
+    return RankStatus(**{"counts": counts, "history": history, "where": "busy.py:9"} | fields)
 
 
 def waiting(*calls, **fields):
@@ -77,17 +77,17 @@ WAITS = {
 
 
 @pytest.mark.parametrize(("accounts", "phrases"), FAULTS.values(), ids=FAULTS)
-def test_faults(accounts, phrases):
-    fault = find_fault(dict(enumerate(accounts)))
+def test_faults(statuses, phrases):
+    fault = find_fault(dict(enumerate(statuses)))
     for phrase in phrases:
         assert phrase in fault
 
 
 @pytest.mark.parametrize(("accounts", "awaited"), WAITS.values(), ids=WAITS)
-def test_waits_are_not_faults(accounts, awaited):
-    accounts = dict(enumerate(accounts))
-    assert find_fault(accounts) is None
-    wait = describe_wait(accounts, [])
+def test_waits_are_not_faults(statuses, awaited):
+    statuses = dict(enumerate(statuses))
+    assert find_fault(statuses) is None
+    wait = describe_wait(statuses, [])
     if awaited is None:
         assert wait is None
     else:
@@ -105,9 +105,9 @@ def test_silence_is_a_fault_only_where_a_channel_broke():
 
 
 def test_a_large_job_gets_a_short_message():
-    accounts = {rank: waiting("world:a", members="0-4095") for rank in range(4000)}
-    accounts |= {rank: process(where=f"data.py:{rank}") for rank in range(4000, 4096)}
-    lines = describe_wait(accounts, [])[1].splitlines()
+    statuses = {rank: waiting("world:a", members="0-4095") for rank in range(4000)}
+    statuses |= {rank: process(where=f"data.py:{rank}") for rank in range(4000, 4096)}
+    lines = describe_wait(statuses, [])[1].splitlines()
     assert lines[:2] == [
         "Waited 70 s for processes 4000-4095.",
         "  processes 0-3999: in a at a.py:1",
@@ -123,5 +123,5 @@ def test_spans(ranks, text):
 
 
 def test_an_account_survives_the_store():
-    account = waiting("world:a", "node:ü", roll=3, lost_contact=True)
-    assert Account.decode(account.encode().encode()) == account
+    status = waiting("world:a", "node:ü", poll=3, lost_contact=True)
+    assert RankStatus.decode(status.encode().encode()) == status

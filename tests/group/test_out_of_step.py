@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from paceline import OutOfStepError
-from paceline.group.group import link_of
+from paceline.group.group import comm_of
 from paceline.group.monitor import watchdog
 from paceline.launching import pickling
 from tests import harness
@@ -114,17 +114,17 @@ def test_a_call_against_a_collective_that_sends_no_header(machines):
     """As gradient reduction does: the two wait on different channels, and never meet."""
 
     def differ(world):
-        link = link_of(world)
+        comm = comm_of(world)
         if world.is_main:
             world.gather([1])
-        with link.guarded("gradient reduction"):
-            link.tensors.all_reduce(torch.ones(5, device=world.device))
+        with comm.tracked("gradient reduction"):
+            comm.tensors.all_reduce(torch.ones(5, device=world.device))
 
     for error in errors_of(2, differ, machines=machines):
         assert_out_of_step(
             error,
             f"process 0: gather at {line(differ, 'world.gather')}",
-            f"process 1: gradient reduction at {line(differ, 'link.guarded')}",
+            f"process 1: gradient reduction at {line(differ, 'comm.tracked')}",
         )
 
 
@@ -196,11 +196,11 @@ def test_a_slow_process_is_named_once_and_is_no_error(machines, tmp_path):
 @TRANSPORTS
 def test_a_process_that_is_too_slow(machines):
     def stall(world):
-        link = link_of(world)
+        comm = comm_of(world)
         # Not through init, where it would also limit the start on a busy machine.
-        link.guard.investigate.__self__._timeout = 0.5
+        comm.recorder.investigate.__self__._timeout = 0.5
         if world.rank == 1:
-            sleep_until(lambda: link.guard.failure)
+            sleep_until(lambda: comm.recorder.failure)
         world.barrier()
 
     for error in errors_of(2, stall, machines=machines):
@@ -211,16 +211,16 @@ def test_a_process_that_is_too_slow(machines):
 
 def test_a_guarded_collective_sends_nothing_of_its_own():
     def count_messages(world):
-        link, sent = link_of(world), []
-        for channel in (link.host, link.tensors):
-            signals = channel._signals
+        comm, sent = comm_of(world), []
+        for transport in (comm.host, comm.tensors):
+            signals = transport._signals
             signals.meet = lambda *args, meet=signals.meet, **kw: (
                 sent.append(1),
                 meet(*args, **kw),
             )
         for _ in range(50):
-            with link.guarded("gradient reduction"):
-                link.tensors.all_reduce(torch.ones(2))
+            with comm.tracked("gradient reduction"):
+                comm.tensors.all_reduce(torch.ones(2))
         return len(sent)
 
     assert run(2, count_messages, fresh=True, init={"device": "cpu"}) == [50, 50]

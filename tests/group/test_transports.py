@@ -11,14 +11,16 @@ from pathlib import Path
 import pytest
 import torch
 
-from paceline.group.group import link_of
-from paceline.group.transport.base import TorchChannel, is_transport_error
-from paceline.group.transport.shared_memory import SharedChannel, open_shared_channel
+from paceline.group.group import comm_of
+from paceline.group.transport.base import TorchTransport, is_transport_error
+from paceline.group.transport.shared_memory import SharedMemoryTransport, open_shared_memory
 from tests.harness import attempt, run
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="shared memory needs Linux")
 
-KINDS = pytest.mark.parametrize("kind", [SharedChannel, TorchChannel], ids=["shared", "gloo"])
+KINDS = pytest.mark.parametrize(
+    "kind", [SharedMemoryTransport, TorchTransport], ids=["shared", "gloo"]
+)
 COUNTS = pytest.mark.parametrize("count", [2, 3])
 LENGTHS = (0, 1, 2, 1000, 300_001)  # The last takes several turns of the shared window.
 ON_CPU = {"device": "cpu"} if torch.cuda.is_available() else None
@@ -26,14 +28,14 @@ ON_CPU = {"device": "cpu"} if torch.cuda.is_available() else None
 
 def on_channel(count, kind, check, start=run, **options):
     def with_channel(world):
-        link = link_of(world)
-        link.children += 1
-        is_shared = kind is SharedChannel
-        channel = (
-            link.tensors if is_shared else link.connection.open_gloo(str(link.children), link.ranks)
+        comm = comm_of(world)
+        comm.children += 1
+        is_shared = kind is SharedMemoryTransport
+        transport = (
+            comm.tensors if is_shared else comm.context.open_gloo(str(comm.children), comm.ranks)
         )
-        assert type(channel) is kind
-        return check(channel)
+        assert type(transport) is kind
+        return check(transport)
 
     return start(count, with_channel, init=ON_CPU, **options)
 
@@ -44,23 +46,23 @@ def values(rank, length, dtype=torch.float64):
     return torch.randint(0, 20, (length,), generator=generator).to(dtype)
 
 
-def everyones(channel, length, dtype=torch.float64):
-    return torch.stack([values(rank, length, dtype) for rank in range(channel.size)])
+def everyones(transport, length, dtype=torch.float64):
+    return torch.stack([values(rank, length, dtype) for rank in range(transport.size)])
 
 
 @KINDS
 @COUNTS
 def test_collectives(kind, count):
-    def check(channel):
+    def check(transport):
         for length in LENGTHS:
             for dtype in (torch.float64, torch.bfloat16, torch.int64, torch.uint8):
-                rows = everyones(channel, length, dtype)
+                rows = everyones(transport, length, dtype)
                 expected = {"sum": rows.sum(0).to(dtype), "min": rows.amin(0), "max": rows.amax(0)}
                 for op, result in expected.items():
-                    channel.all_reduce(mine := rows[channel.rank].clone(), op)
+                    transport.all_reduce(mine := rows[transport.rank].clone(), op)
                     assert torch.equal(mine, result)
-                assert torch.equal(channel.all_gather(rows[channel.rank].clone()), rows)
-                channel.broadcast(mine := rows[channel.rank].clone(), channel.size - 1)
+                assert torch.equal(transport.all_gather(rows[transport.rank].clone()), rows)
+                transport.broadcast(mine := rows[transport.rank].clone(), transport.size - 1)
                 assert torch.equal(mine, rows[-1])
 
     on_channel(count, kind, check)
@@ -69,9 +71,9 @@ def test_collectives(kind, count):
 @KINDS
 @COUNTS
 def test_every_process_gets_the_same_bits_every_time(kind, count):
-    def check(channel):
-        mine = torch.randn(100_003, generator=torch.Generator().manual_seed(channel.rank))
-        buffer, totals = channel.allocate(len(mine), mine.dtype), []
+    def check(transport):
+        mine = torch.randn(100_003, generator=torch.Generator().manual_seed(transport.rank))
+        buffer, totals = transport.allocate(len(mine), mine.dtype), []
         for finish in (buffer.sum, lambda: buffer.start_sum()()):
             buffer.tensor.copy_(mine)
             finish()
@@ -85,14 +87,14 @@ def test_every_process_gets_the_same_bits_every_time(kind, count):
 @KINDS
 @COUNTS
 def test_allocated_buffers(kind, count):
-    def check(channel):
+    def check(transport):
         for length in LENGTHS:
             for dtype in (torch.float64, torch.bfloat16, torch.complex64):
-                buffer = channel.allocate(length, dtype)
+                buffer = transport.allocate(length, dtype)
                 assert torch.equal(buffer.tensor, torch.zeros(length, dtype=dtype))
-                buffer.tensor.copy_(values(channel.rank, length, dtype))
+                buffer.tensor.copy_(values(transport.rank, length, dtype))
                 buffer.sum()
-                assert torch.equal(buffer.tensor, everyones(channel, length, dtype).sum(0))
+                assert torch.equal(buffer.tensor, everyones(transport, length, dtype).sum(0))
 
     on_channel(count, kind, check)
 
@@ -100,18 +102,18 @@ def test_allocated_buffers(kind, count):
 @KINDS
 @COUNTS
 def test_background_sums_keep_their_order_among_other_calls(kind, count):
-    def check(channel):
-        buffers = [channel.allocate(length, torch.float64) for length in LENGTHS]
+    def check(transport):
+        buffers = [transport.allocate(length, torch.float64) for length in LENGTHS]
         for turn in range(6):
             for buffer in buffers:
-                buffer.tensor.copy_(values(channel.rank, len(buffer.tensor)) + turn)
-            time.sleep(0.01 * (turn % channel.size == channel.rank))
+                buffer.tensor.copy_(values(transport.rank, len(buffer.tensor)) + turn)
+            time.sleep(0.01 * (turn % transport.size == transport.rank))
             waits = [buffer.start_sum() for buffer in buffers]
-            channel.all_reduce(ones := torch.ones(1))
-            assert ones == channel.size
+            transport.all_reduce(ones := torch.ones(1))
+            assert ones == transport.size
             for wait, buffer in reversed(list(zip(waits, buffers, strict=True))):
                 wait()
-                expected = (everyones(channel, len(buffer.tensor)) + turn).sum(0)
+                expected = (everyones(transport, len(buffer.tensor)) + turn).sum(0)
                 assert torch.equal(buffer.tensor, expected)
 
     on_channel(count, kind, check)
@@ -120,10 +122,10 @@ def test_background_sums_keep_their_order_among_other_calls(kind, count):
 @KINDS
 @pytest.mark.parametrize("in_background", [False, True])
 def test_a_dead_peer_is_noticed(kind, in_background):
-    def check(channel):
-        buffer = channel.allocate(10, torch.float32)
-        channel.all_reduce(torch.ones(1))
-        if channel.rank == 1:
+    def check(transport):
+        buffer = transport.allocate(10, torch.float32)
+        transport.all_reduce(torch.ones(1))
+        if transport.rank == 1:
             os.kill(os.getpid(), signal.SIGKILL)
         with pytest.raises(RuntimeError) as caught:
             buffer.start_sum()() if in_background else buffer.sum()
@@ -133,8 +135,8 @@ def test_a_dead_peer_is_noticed(kind, in_background):
 
 
 def test_a_dead_peer_is_noticed_though_its_loader_worker_lives(tmp_path):
-    def check(channel):
-        if channel.rank == 1:
+    def check(transport):
+        if transport.rank == 1:
             if os.fork() == 0:
                 signal.alarm(40)
                 while not (tmp_path / "noticed").exists():
@@ -142,21 +144,21 @@ def test_a_dead_peer_is_noticed_though_its_loader_worker_lives(tmp_path):
                 os._exit(0)
             os.kill(os.getpid(), signal.SIGKILL)
         with pytest.raises(RuntimeError, match="has left"):
-            channel.all_reduce(torch.ones(1))
+            transport.all_reduce(torch.ones(1))
         (tmp_path / "noticed").touch()
 
-    assert on_channel(2, SharedChannel, check, attempt, fresh=True, timeout=30)[0] is None
+    assert on_channel(2, SharedMemoryTransport, check, attempt, fresh=True, timeout=30)[0] is None
 
 
 @KINDS
 def test_abort_wakes_a_waiting_call(kind, tmp_path):
-    def check(channel):
-        while channel.rank == 1 and not (tmp_path / "woken").exists():
+    def check(transport):
+        while transport.rank == 1 and not (tmp_path / "woken").exists():
             time.sleep(0.01)
-        if channel.rank == 0:
-            threading.Timer(0.1, channel.abort).start()
+        if transport.rank == 0:
+            threading.Timer(0.1, transport.abort).start()
         with pytest.raises(RuntimeError) as caught:
-            channel.all_reduce(torch.ones(1))
+            transport.all_reduce(torch.ones(1))
         (tmp_path / "woken").touch()
         return is_transport_error(caught.value)
 
@@ -164,31 +166,31 @@ def test_abort_wakes_a_waiting_call(kind, tmp_path):
 
 
 def test_waiting_for_a_late_process_takes_no_processor_time():
-    def check(channel):
-        channel.all_reduce(torch.ones(1))
-        time.sleep(0.3 * channel.rank)
+    def check(transport):
+        transport.all_reduce(torch.ones(1))
+        time.sleep(0.3 * transport.rank)
         before = time.thread_time()
-        channel.all_reduce(torch.ones(1))
+        transport.all_reduce(torch.ones(1))
         return time.thread_time() - before
 
-    assert on_channel(2, SharedChannel, check)[0] < 0.05
+    assert on_channel(2, SharedMemoryTransport, check)[0] < 0.05
 
 
 def test_the_memory_is_private_and_nothing_is_left_after_sigkill(tmp_path):
-    def check(channel):
-        buffer = channel.allocate(1 << 20, torch.float32)
+    def check(transport):
+        buffer = transport.allocate(1 << 20, torch.float32)
         maps = Path("/proc/self/maps").read_text().splitlines()
         address = buffer.tensor.data_ptr()
         for mapping in maps:
             start, end = (int(bound, 16) for bound in mapping.split()[0].split("-"))
             if start <= address < end:
-                (tmp_path / f"map{channel.rank}").write_text(mapping)
-        (tmp_path / "name").write_text(channel._signals._name)
-        assert channel._signals._name in Path("/proc/net/unix").read_text()
+                (tmp_path / f"map{transport.rank}").write_text(mapping)
+        (tmp_path / "name").write_text(transport._signals._name)
+        assert transport._signals._name in Path("/proc/net/unix").read_text()
         buffer.sum()
         os.kill(os.getpid(), signal.SIGKILL)
 
-    on_channel(2, SharedChannel, check, attempt, fresh=True)
+    on_channel(2, SharedMemoryTransport, check, attempt, fresh=True)
     for rank in range(2):  # No path leads to it, so the system frees it with its last user.
         assert (tmp_path / f"map{rank}").read_text().endswith("/memfd:paceline (deleted)")
     assert (tmp_path / "name").read_text() not in Path("/proc/net/unix").read_text()
@@ -199,16 +201,16 @@ def test_gloo_takes_over_when_memory_is_short(limit):
     """The first limit stops process 0 from reserving it, and the second process 1 from mapping."""
 
     def check(world):
-        link, length = link_of(world), 1 << 23
+        comm, length = comm_of(world), 1 << 23
         if limit == "RLIMIT_FSIZE":
             resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 19, resource.RLIM_INFINITY))
-            timeout = link.connection.transport_timeout
-            gloo = link.connection.open_gloo("test", link.ranks)
-            assert open_shared_channel(gloo, gloo, timeout) is None
+            timeout = comm.context.transport_timeout
+            gloo = comm.context.open_gloo("test", comm.ranks)
+            assert open_shared_memory(gloo, gloo, timeout) is None
         elif world.rank == 1:
             used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
             resource.setrlimit(resource.RLIMIT_AS, (used + 6 * length, resource.RLIM_INFINITY))
-        buffer = link.tensors.allocate(length, torch.float32)
+        buffer = comm.tensors.allocate(length, torch.float32)
         resource.setrlimit(getattr(resource, limit), (resource.RLIM_INFINITY,) * 2)
         assert buffer.tensor.untyped_storage().resizable()  # torch's own memory, not a mapping.
         buffer.tensor.fill_(world.rank + 1)
@@ -221,6 +223,6 @@ def test_gloo_takes_over_when_memory_is_short(limit):
 
 def test_a_named_back_end_is_used_for_everything():
     def kinds(world):
-        return {type(link_of(world).host), type(link_of(world).tensors)}
+        return {type(comm_of(world).host), type(comm_of(world).tensors)}
 
-    assert run(2, kinds, fresh=True, init={"backend": "gloo"}) == [{TorchChannel}] * 2
+    assert run(2, kinds, fresh=True, init={"backend": "gloo"}) == [{TorchTransport}] * 2

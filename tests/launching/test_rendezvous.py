@@ -8,7 +8,7 @@ import torch.distributed as dist
 from paceline.launching import failure_store
 from paceline.launching.job import Job
 from paceline.launching.messages import Failure
-from paceline.launching.rendezvous import LaunchError, Machines
+from paceline.launching.rendezvous import LaunchError, StaticRendezvous
 from tests.launching.commands import free_port, wait_until
 
 
@@ -16,9 +16,9 @@ from tests.launching.commands import free_port, wait_until
 def machines(monkeypatch):
     monkeypatch.setattr(failure_store, "_POLL_SECONDS", 0.005)
     store = dist.HashStore()
-    bulletins = [failure_store.SharedBulletin(store, rank, 3) for rank in range(3)]
-    yield bulletins
-    for opened in bulletins:
+    stores = [failure_store.SharedFailureStore(store, rank, 3) for rank in range(3)]
+    yield stores
+    for opened in stores:
         opened.close()
 
 
@@ -62,7 +62,7 @@ def test_both_claimants_of_rank_0_learn_of_the_clash(server_claims_first):
         launcher._server = None  # As when its process ends.
 
     job = Job(module="train", machines=2, machine_rank=0, address="127.0.0.1", port=free_port())
-    server, other = Machines(job, print), Machines(job, print)
+    server, other = StaticRendezvous(job, print), StaticRendezvous(job, print)
     first, second = (server, other) if server_claims_first else (other, server)
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(meet, first)

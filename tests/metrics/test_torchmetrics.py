@@ -6,7 +6,7 @@ import torch
 
 import paceline
 from paceline import metrics
-from paceline.group.group import link_of
+from paceline.group.group import comm_of
 from tests.checkpoint.states import load, save
 from tests.harness import distributed, run
 
@@ -82,10 +82,10 @@ def test_values_are_those_of_one_process(count):
     def measure(world):
         warnings.simplefilter("error")
         built = feed(build(), world.split(batches(count)))
-        link = link_of(world)
-        before = link.guard.counts.get(link.name, 0)
+        comm = comm_of(world)
+        before = comm.guard.counts.get(comm.name, 0)
         first = metrics.compute(world, built)
-        exchanges = link.guard.counts[link.name] - before
+        exchanges = comm.guard.counts[comm.name] - before
         second = metrics.compute(world, built)
         warnings.resetwarnings()
         return exchanges, first, second

@@ -4,31 +4,31 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from paceline.group import OutOfStepError
-from paceline.group.communicator import Link
+from paceline.group.communicator import Communicator
 
 T = TypeVar("T")
 
 _KINDS = (OSError, ValueError, TypeError, MemoryError, RuntimeError)
 
 
-def together(link: Link, what: str, work: Callable[[], T]) -> list[T]:
+def together(comm: Communicator, what: str, work: Callable[[], T]) -> list[T]:
     """Every process's result, by rank. Where any raises, each raises its own error or another's."""
     try:
         result = work()
     except OutOfStepError:
         raise
     except Exception as error:
-        link.all_gather(what, (None, _portable(error, link.rank)))
+        comm.all_gather(what, (None, _portable(error, comm.rank)))
         raise
-    results, errors = zip(*link.all_gather(what, (result, None)), strict=True)
+    results, errors = zip(*comm.all_gather(what, (result, None)), strict=True)
     for theirs in filter(None, errors):
         raise theirs
     return list(results)
 
 
-def on_main(link: Link, what: str, work: Callable[[], T]) -> T:
+def on_main(comm: Communicator, what: str, work: Callable[[], T]) -> T:
     """The result of work that the main process does for all."""
-    result: T = together(link, what, lambda: work() if link.rank == 0 else None)[0]  # type: ignore[assignment]
+    result: T = together(comm, what, lambda: work() if comm.rank == 0 else None)[0]  # type: ignore[assignment]
     return result
 
 

@@ -23,9 +23,9 @@ from paceline.checkpoint.storage import commit
 from paceline.checkpoint.storage import folder as folders
 from paceline.checkpoint.storage.background import Background, Write
 from paceline.checkpoint.writing import write_checkpoint
-from paceline.group.communicator import Link
-from paceline.group.group import Group, link_of
-from paceline.group.subgroups import side_group
+from paceline.group.communicator import Communicator
+from paceline.group.group import Group, comm_of
+from paceline.group.subgroups import background_comm
 from paceline.tensors.metric_states import Resumable, holds_only_torchmetrics
 
 T = TypeVar("T")
@@ -54,15 +54,15 @@ class Checkpoints:
         *,
         keep: int | None = None,
     ) -> None:
-        self._link = link_of(world)
+        self._comm = comm_of(world)
         self._world = world
         self._folder = _checked_folder(folder)
         self._objects = _checked_objects(state, world.rank)
         self._keep = None if keep is None else _whole_number("keep", keep, least=1)
-        self._background = self._link.connection.attachment(Background)
+        self._background = self._comm.context.attachment(Background)
         self._buffers = Buffers(world.device)
         self._plan: Plan | None = None
-        self._side: Link | None = None
+        self._side: Communicator | None = None
         self._lock: folders.Lock | None = None
         self._write: Write | None = None
         self._damaged: set[int] = set()
@@ -77,13 +77,13 @@ class Checkpoints:
         number, survey, plan = self._prepare(step)
         if self._side is None:
             self._open_folder(number)
-            self._side = link_of(side_group(self._world))
+            self._side = comm_of(background_comm(self._world))
         snapshots: list[Snapshot] = []
 
         def copy() -> None:
-            snapshots.append(self._buffers.snapshot(survey, plan, self._link.rank))
+            snapshots.append(self._buffers.snapshot(survey, plan, self._comm.rank))
 
-        together(self._link, _SAVE, copy)
+        together(self._comm, _SAVE, copy)
         work = partial(self._store, self._side, snapshots[0], number)
         self._write = self._background.start(self._folder, work)
 
@@ -104,17 +104,17 @@ class Checkpoints:
             self.wait()
             return None if step is None else _whole_number("step", step)
 
-        wanted = _agreed_step(together(self._link, _LOAD, begin))
-        choice = choose(self._link, self._folder, wanted)
+        wanted = _agreed_step(together(self._comm, _LOAD, begin))
+        choice = choose(self._comm, self._folder, wanted)
         self._damaged |= set(choice.damaged)
         for notice in choice.notices() if self._world.is_main else ():
             warnings.warn(notice, stacklevel=2)
         if choice.found is None:
             return None
         path, manifest = choice.found
-        load = Load(Reader(path, manifest, self._link.rank, self._link.size), self._objects)
+        load = Load(Reader(path, manifest, self._comm.rank, self._comm.size), self._objects)
         for stage in (load.plan, load.read, partial(load.hand_over, self._world.device)):
-            together(self._link, _LOAD, stage)
+            together(self._comm, _LOAD, stage)
         return manifest.step
 
     def __repr__(self) -> str:
@@ -134,27 +134,27 @@ class Checkpoints:
             values.update(replica_check.digests(survey, self._to_compare()))
             return number, digest, planned, replica_check.summary(values)
 
-        steps, digests, planned, summaries = zip(*together(self._link, _SAVE, look), strict=True)
+        steps, digests, planned, summaries = zip(*together(self._comm, _SAVE, look), strict=True)
         survey, outlines = surveys[0], surveys[0].common.outlines
         number = _agreed_step(steps)
         if len(set(digests)) > 1:
             other = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
-            contents = survey.contents() if self._link.rank in (0, other) else []
-            raise _unlike(self._link.all_gather(_SAVE, contents), other)
+            contents = survey.contents() if self._comm.rank in (0, other) else []
+            raise _unlike(self._comm.all_gather(_SAVE, contents), other)
         self._saves += 1
         if len(set(summaries)) > 1:
-            notice = replica_check.difference(self._link, _SAVE, values, summaries)
+            notice = replica_check.difference(self._comm, _SAVE, values, summaries)
             self._told_of_difference = True
             if self._world.is_main:
                 warnings.warn(notice, stacklevel=3)
         if self._plan is None or not all(planned):
-            held = self._link.all_gather(_SAVE, holdings(outlines))
-            self._plan = Plan.for_all(outlines, held, self._link.rank)
+            held = self._comm.all_gather(_SAVE, holdings(outlines))
+            self._plan = Plan.for_all(outlines, held, self._comm.rank)
         return number, survey, self._plan
 
     def _to_compare(self) -> list[str]:
         """The user's objects at saves 1, 2, 4, 8 and so on, which spares nearly every stall."""
-        if self._link.size == 1 or (self._saves + 1).bit_count() > 1 or self._told_of_difference:
+        if self._comm.size == 1 or (self._saves + 1).bit_count() > 1 or self._told_of_difference:
             return []
         # Paceline's own objects mark what differs.
         return [name for name, obj in self._objects.items() if not hasattr(obj, "_plan_load")]
@@ -176,8 +176,8 @@ class Checkpoints:
             return probe.name
 
         try:
-            name = on_main(self._link, _SAVE, claim)
-            together(self._link, _SAVE, partial(folders.await_path, self._folder / name))
+            name = on_main(self._comm, _SAVE, claim)
+            together(self._comm, _SAVE, partial(folders.await_path, self._folder / name))
         finally:
             commit.remove(probe)
 
@@ -186,7 +186,7 @@ class Checkpoints:
         self._lock = self._background.lock(self._folder)
         folders.tidy(self._folder)
 
-    def _store(self, side: Link, snapshot: Snapshot, step: int) -> None:
+    def _store(self, side: Communicator, snapshot: Snapshot, step: int) -> None:
         try:
             target = folders.path_of(self._folder, step)
             write_checkpoint(side, snapshot, step, target, self._claim)

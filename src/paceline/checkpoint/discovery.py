@@ -8,7 +8,7 @@ from paceline.checkpoint.agreement import on_main, together
 from paceline.checkpoint.format.manifest import MANIFEST, STATE, Damaged, Manifest
 from paceline.checkpoint.objects import listed
 from paceline.checkpoint.storage.folder import await_path, saved_steps, unfinished_steps
-from paceline.group.communicator import Link
+from paceline.group.communicator import Communicator
 
 _WHAT = "Checkpoints.load"
 
@@ -29,12 +29,12 @@ class Choice:
         return [f"{notice}. {outcome}" for notice in (*unfinished, *damaged)]
 
 
-def choose(link: Link, folder: Path, wanted: int | None) -> Choice:
+def choose(comm: Communicator, folder: Path, wanted: int | None) -> Choice:
     """Every process calls it. They divide the files between them to verify them."""
-    steps, unfinished = on_main(link, _WHAT, partial(_look, folder, wanted))
+    steps, unfinished = on_main(comm, _WHAT, partial(_look, folder, wanted))
     choice = Choice(unfinished=unfinished)
     for step, name in steps.items():
-        verdicts = together(link, _WHAT, partial(_verify, link, folder / name, step))
+        verdicts = together(comm, _WHAT, partial(_verify, comm, folder / name, step))
         if isinstance(verdicts[0], Manifest) and not any(verdicts[1:]):
             choice.found = folder / name, verdicts[0]
             return choice
@@ -65,15 +65,15 @@ def _look(folder: Path, wanted: int | None) -> tuple[dict[int, str], list[int]]:
     return {wanted: steps[wanted]}, []
 
 
-def _verify(link: Link, path: Path, step: int) -> Manifest | str | None:
+def _verify(comm: Communicator, path: Path, step: int) -> Manifest | str | None:
     """What is damaged, if anything; otherwise the manifest, from the main process."""
-    if link.rank > 0:
+    if comm.rank > 0:
         await_path(path)
     try:
         manifest = Manifest.read(path)
         if manifest.step != step:
             raise Damaged(f"{path / MANIFEST} is that of step {manifest.step}")
-        manifest.verify(path, link.rank, link.size)
+        manifest.verify(path, comm.rank, comm.size)
     except Damaged as damage:
         return str(damage)
-    return manifest if link.rank == 0 else None
+    return manifest if comm.rank == 0 else None

@@ -14,8 +14,8 @@ from paceline.checkpoint.format.manifest import MANIFEST, STATE, Manifest
 from paceline.checkpoint.format.reader import Reader
 from paceline.checkpoint.format.tensor_files import Streamed
 from paceline.checkpoint.objects import listed, plain_key
-from paceline.group.communicator import Link
-from paceline.group.context import Connection
+from paceline.group.communicator import Communicator
+from paceline.group.context import DistributedContext
 
 
 def open_checkpoint(path: Path) -> Reader:
@@ -26,7 +26,7 @@ def open_checkpoint(path: Path) -> Reader:
         manifest = Manifest.read(path)
         manifest.verify(path)
         return Reader(path, manifest)
-    alone = Link(Connection(torch.device("cpu"), None, timeout=0), "alone", [0])
+    alone = Communicator(DistributedContext(torch.device("cpu"), None, timeout=0), "alone", [0])
     choice = choose(alone, path, None) if path.is_dir() else None
     if choice is None or choice.found is None:
         inner = sorted({str(found.parents[1]) for found in path.glob(f"*/step-*/{MANIFEST}")})

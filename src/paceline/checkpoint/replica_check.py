@@ -9,7 +9,7 @@ import xxhash
 from paceline.checkpoint.format.values import spell
 from paceline.checkpoint.objects import listed
 from paceline.checkpoint.staging import Survey
-from paceline.group.communicator import Link
+from paceline.group.communicator import Communicator
 from paceline.tensors.memory import as_bytes
 
 _SAMPLED_ELEMENTS = 1024
@@ -26,10 +26,12 @@ def summary(ours: dict[str, int]) -> int:
     return xxhash.xxh3_64_intdigest(ascii(sorted(ours.items())).encode())
 
 
-def difference(link: Link, what: str, ours: dict[str, int], summaries: Sequence[int]) -> str:
+def difference(
+    comm: Communicator, what: str, ours: dict[str, int], summaries: Sequence[int]
+) -> str:
     """What to tell the user where the processes' summaries differ. Every process calls it."""
     other = next(rank for rank, each in enumerate(summaries) if each != summaries[0])
-    found = link.all_gather(what, ours if link.rank in (0, other) else {})
+    found = comm.all_gather(what, ours if comm.rank in (0, other) else {})
     places = [at for at in found[0] | found[other] if found[0].get(at) != found[other].get(at)]
     return (
         f"Processes 0 and {other} differ in {listed(places, str)}, but a checkpoint stores one "

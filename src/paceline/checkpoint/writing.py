@@ -15,12 +15,12 @@ from paceline.checkpoint.format.tensor_files import Written, write_tensors
 from paceline.checkpoint.staging import Snapshot
 from paceline.checkpoint.storage import commit
 from paceline.checkpoint.storage.folder import await_path
-from paceline.group.communicator import Link
+from paceline.group.communicator import Communicator
 from paceline.group.transport.base import is_transport_error
 
 
 def write_checkpoint(
-    link: Link, snapshot: Snapshot, step: int, target: Path, claim: Callable[[], None]
+    comm: Communicator, snapshot: Snapshot, step: int, target: Path, claim: Callable[[], None]
 ) -> None:
     """Raises on every process where it fails on any. The main one first calls `claim`."""
     staging = commit.staging_path(target)
@@ -32,13 +32,13 @@ def write_checkpoint(
 
     def finish(shares: list[dict[str, Written]]) -> None:
         files = {name: file for share in shares for name, file in share.items()}
-        Manifest(step, link.size, files).write(staging)
+        Manifest(step, comm.size, files).write(staging)
         commit.publish(staging, target)
 
     try:
-        shared = target.with_name(on_main(link, "begin", begin))
-        shares = together(link, "write", lambda: _write_share(snapshot, shared, link.rank))
-        on_main(link, "publish", lambda: finish(shares))
+        shared = target.with_name(on_main(comm, "begin", begin))
+        shares = together(comm, "write", lambda: _write_share(snapshot, shared, comm.rank))
+        on_main(comm, "publish", lambda: finish(shares))
     except Exception as error:
         commit.remove(staging)  # Only the main process's exists.
         raise _explained(error, step, target.parent) from error

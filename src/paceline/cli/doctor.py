@@ -75,9 +75,9 @@ def _devices() -> Iterator[tuple[str, str]]:
 
 
 def _cluster() -> str:
-    from paceline.group.bootstrap.cluster import find_placement
+    from paceline.group.bootstrap.cluster import detect_cluster
 
-    if (found := find_placement()) is None:
+    if (found := detect_cluster()) is None:
         return "none; a script started here is one process"
     meeting = f", meeting at {found.address}:{found.port}" if found.size > 1 else ""
     return f"{found.launcher}: process {found.rank} of {found.size}{meeting}"
@@ -88,8 +88,8 @@ def _talk(device: str | None) -> str:
     import torch.distributed as dist
 
     from paceline.group.bootstrap.startup import init
-    from paceline.group.group import link_of
-    from paceline.group.transport.shared_memory import SharedChannel
+    from paceline.group.group import comm_of
+    from paceline.group.transport.shared_memory import SharedMemoryTransport
 
     world = init(device=device, timeout=_TIMEOUT)
     numbers = torch.arange(1_000_000, device=world.device)
@@ -98,7 +98,7 @@ def _talk(device: str | None) -> str:
     for total in (through_torch, world.reduce(numbers + world.rank)):
         if not torch.equal(total, 2 * numbers + 1):
             raise RuntimeError(f"A sum over two processes on {world.device} came out wrong.")
-    link = link_of(world)
-    shared = " and shared memory" if isinstance(link.tensors, SharedChannel) else ""
+    comm = comm_of(world)
+    shared = " and shared memory" if isinstance(comm.tensors, SharedMemoryTransport) else ""
     devices = " and ".join(world.gather([str(world.device)]))
-    return f"ok, on {devices}, through {link.connection.backend}{shared}"
+    return f"ok, on {devices}, through {comm.context.backend}{shared}"

@@ -24,7 +24,7 @@ from paceline.compat.shim.unsupported import refusal
 from paceline.compat.utils import environment
 from paceline.group import Group, init
 from paceline.group.bootstrap.startup import started_world
-from paceline.group.group import link_of
+from paceline.group.group import comm_of
 from paceline.parallel.deepspeed.library import connect as connect_deepspeed
 
 _TIMEOUT = timedelta(minutes=30)
@@ -104,7 +104,7 @@ def _describe(world: Group, cpu: bool) -> dict[str, Any]:
     if world.launched:
         name = "GPU" if world.device.type == "cuda" else world.device.type.upper()
         kind = DistributedType.__members__.get(f"MULTI_{name}", kind)
-        backend = link_of(world).connection.backend.rpartition(":")[2]
+        backend = comm_of(world).context.backend.rpartition(":")[2]
     if environment.flag("ACCELERATE_USE_DEEPSPEED"):
         kind = DistributedType.DEEPSPEED
         connect_deepspeed(world)

@@ -20,12 +20,12 @@ def on_main_process(function: Callable[..., Any]) -> Callable[..., Any]:
     """For a tracker's method: run it on the main process only, if `main_process_only` is set."""
 
     @functools.wraps(function)
-    def guarded(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def tracked(self: Any, *args: Any, **kwargs: Any) -> Any:
         if getattr(self, "main_process_only", False) and not loops.world().is_main:
             return None
         return function(self, *args, **kwargs)
 
-    return guarded
+    return tracked
 
 
 class GeneralTracker:

@@ -7,7 +7,7 @@ from paceline.data.sharder import Dealer, Hand
 from paceline.data.source import Epoch, Reading
 from paceline.data.steps import checked_count
 from paceline.group import Group
-from paceline.group.group import link_of
+from paceline.group.group import comm_of
 from paceline.tensors.device import to_device
 
 T = TypeVar("T")
@@ -25,13 +25,13 @@ def shard(
     """
     number = None if epoch is None else checked_count("epoch", epoch, least=0)
     dealer = Dealer("shard", world, loader, reading)
-    link = link_of(world)
-    loop = link.begin_loop()
+    comm = comm_of(world)
+    loop = comm.begin_loop()
 
     def batches() -> Generator[T, None, None]:
         for hand in single_hands(dealer, world, Epoch(dealer.seed, number), in_step=False):
             for batch in hand.batches:
-                with link.inside_loop(loop):
+                with comm.inside_loop(loop):
                     yield to_device(batch, world.device)
 
     return batches()

@@ -15,7 +15,7 @@ from paceline.data.source import Cursor, Epoch, Place, Reading, Source
 from paceline.data.splits import is_split
 from paceline.data.streams import Stream, has_state, saved_state
 from paceline.group import Group
-from paceline.group.group import link_of
+from paceline.group.group import comm_of
 
 
 @dataclass(slots=True)
@@ -49,7 +49,7 @@ class Dealer:
         seed: int | None = None,
         settings: Mapping[str, Any] | None = None,
     ) -> None:
-        self._link = link = link_of(group)
+        self._comm = comm = comm_of(group)
         self.reading = reading = _checked_reading(reading, loader, group)
         reads = reading != "main" or group.is_main
         self._source = source = _source(loader) if reads else None
@@ -60,9 +60,9 @@ class Dealer:
         stateful = isinstance(source, Stream) and has_state(loader)
         self._stateful_loader = loader if stateful else None
         seed = torch.initial_seed() if seed is None else seed
-        first = first_batch(loader) if reading == "all" and link.size > 1 else None
+        first = first_batch(loader) if reading == "all" and comm.size > 1 else None
         length, seeks = (source.batches, source.seeks) if source else (None, True)
-        found = link.all_gather(what, (seed, length, shape, agreed, stateful, seeks, first))
+        found = comm.all_gather(what, (seed, length, shape, agreed, stateful, seeks, first))
         seeds, lengths, shapes, terms, states, seekers, firsts = zip(*found, strict=True)
         _refuse_differences(terms)
         self._warn_of_other_batches(firsts)
@@ -71,7 +71,7 @@ class Dealer:
         self.has_state: bool = states[0]
         self.batches: int | None = lengths[0]
         self.shape: dict[str, Any] = shapes[0]
-        if reading == "own" and link.size > 1:
+        if reading == "own" and comm.size > 1:
             self.batches = None if None in lengths else sum(lengths)
             self.shape = self.shape | {"samples": None}
 
@@ -85,10 +85,10 @@ class Dealer:
         find_last: bool = False,
     ) -> Generator[Hand, None, None]:
         """`find_last` sets `last` and `place`, at the price of reading a stream one batch ahead."""
-        link, start = self._link, start or Place()
+        comm, start = self._comm, start or Place()
         if self._source is None:
             yield from self._received()
-        elif self.reading == "own" and link.size > 1:
+        elif self.reading == "own" and comm.size > 1:
             with self._own_cursor(epoch, start) as cursor:
                 _warn_of_another_epoch(cursor, start)
                 yield from self._own_hands(cursor, per_hand, turn)
@@ -96,12 +96,12 @@ class Dealer:
             sends = self.reading == "main"
 
             def wanted(number: int) -> bool:
-                return sends or holder(number, per_hand, link.size) == link.rank
+                return sends or holder(number, per_hand, comm.size) == comm.rank
 
             with contextlib.closing(self._source.open(epoch, start, wanted)) as cursor:
                 if not sends:
                     self._compare_orders(cursor)
-                if link.rank == 0:
+                if comm.rank == 0:
                     _warn_of_another_epoch(cursor, start)
                 hands = self._common_hands(cursor, per_hand, find_last, keep_all=sends)
                 yield from self._sent(hands) if sends else hands
@@ -121,13 +121,13 @@ class Dealer:
 
     def _own_cursor(self, epoch: Epoch, start: Place) -> contextlib.closing[Cursor]:
         assert self._source is not None
-        epoch = dataclasses.replace(epoch, owner=self._link.rank)
+        epoch = dataclasses.replace(epoch, owner=self._comm.rank)
         return contextlib.closing(self._source.open(epoch, start, lambda _: True))
 
     def _common_hands(
         self, cursor: Cursor, per_hand: int, find_last: bool, keep_all: bool
     ) -> Iterator[Hand]:
-        rank, size = self._link.rank, self._link.size
+        rank, size = self._comm.rank, self._comm.size
         while cursor.available(1):
             hand, count = Hand([], [0] * size), 0
             while count < per_hand and cursor.available(1):
@@ -142,33 +142,33 @@ class Dealer:
             yield hand
 
     def _sent(self, hands: Iterator[Hand]) -> Iterator[Hand]:
-        link = self._link
+        comm = self._comm
         for hand in hands:
-            shares = [hand.batches[rank :: link.size] for rank in range(link.size)]
+            shares = [hand.batches[rank :: comm.size] for rank in range(comm.size)]
             place = Place(hand.place.taken, order=hand.place.order)
-            link.broadcast(_SENDING, ([[], *shares[1:]], hand.counts, hand.last, place))
+            comm.broadcast(_SENDING, ([[], *shares[1:]], hand.counts, hand.last, place))
             yield dataclasses.replace(hand, batches=shares[0])
             if hand.last:
                 return
-        link.broadcast(_SENDING, None)
+        comm.broadcast(_SENDING, None)
 
     def _received(self) -> Iterator[Hand]:
-        while (sent := self._link.broadcast(_SENDING, None)) is not None:
+        while (sent := self._comm.broadcast(_SENDING, None)) is not None:
             shares, counts, last, place = sent
-            yield Hand(shares[self._link.rank], counts, last, place)
+            yield Hand(shares[self._comm.rank], counts, last, place)
             if last:
                 return
 
     def _own_hands(self, cursor: Cursor, per_hand: int, turn: int) -> Iterator[Hand]:
         """A process that runs out leaves its turns to the others, so hands stay full."""
-        link = self._link
-        limits = [math.inf] * link.size
+        comm = self._comm
+        limits = [math.inf] * comm.size
         while True:
             counts, next_turn = deal_in_turn(per_hand, limits, turn)
-            cursor.available(counts[link.rank])
+            cursor.available(counts[comm.rank])
             cursor.remember()
-            held = link.all_gather(
-                "the counting of batches", cursor.available(counts[link.rank] + 1)
+            held = comm.all_gather(
+                "the counting of batches", cursor.available(counts[comm.rank] + 1)
             )
             pairs = list(zip(held, counts, strict=True))
             if any(has < needs for has, needs in pairs):
@@ -180,16 +180,16 @@ class Dealer:
             if not any(counts):
                 return
             limits = [0 if has == needs else math.inf for has, needs in pairs]
-            batches, turn = [cursor.take() for _ in range(counts[link.rank])], next_turn
+            batches, turn = [cursor.take() for _ in range(counts[comm.rank])], next_turn
             yield Hand(batches, counts, not any(limits), cursor.place(), turn)
             if not any(limits):
                 return
 
     def _compare_orders(self, cursor: Cursor) -> None:
-        if self._link.size == 1:
+        if self._comm.size == 1:
             return
         cursor.available(1)
-        orders = self._link.all_gather("the start of an epoch", cursor.order)
+        orders = self._comm.all_gather("the start of an epoch", cursor.order)
         cursor.order = orders[0]  # It is saved, and a saved position is the same on all.
         if isinstance(self._source, Stream):
             self._warn_of_other_batches(orders)
@@ -202,7 +202,7 @@ class Dealer:
 
     def _warn_of_other_batches(self, firsts: Sequence[int | None]) -> None:
         """No error, since the samples may be the same, and only their augmentation differ."""
-        if (other := _first_to_differ(firsts)) and self._link.rank == 0:
+        if (other := _first_to_differ(firsts)) and self._comm.rank == 0:
             warnings.warn(
                 f"The loader's first batch differs between process 0 and process {other}, and "
                 "each keeps only a share of what it reads, so samples may be lost or repeated. "

@@ -11,7 +11,7 @@ from paceline.data.sharder import Dealer, Hand
 from paceline.data.source import Epoch, Place, Reading
 from paceline.data.streams import ONLY_ONCE, is_read_once
 from paceline.group import Group, PerProcess
-from paceline.group.group import link_of
+from paceline.group.group import comm_of
 from paceline.tensors.device import to_device
 from paceline.tensors.rng import checked_seed
 
@@ -87,7 +87,7 @@ class Steps(Generic[T]):
         seed: int | None = None,
         reading: Reading = "all",
     ) -> None:
-        self._link = link_of(world)
+        self._comm = comm_of(world)
         self._per_step = checked_count("batches_per_step", batches_per_step)
         self._max_steps = None if max_steps is None else checked_count("max_steps", max_steps, 0)
         self._epochs = None if epochs is None else checked_count("epochs", epochs, 0)
@@ -195,9 +195,9 @@ class Steps(Generic[T]):
         return self._epochs is not None and position.epoch >= self._epochs
 
     def _step(self, hand: Hand) -> Step[T]:
-        device, position = self._link.connection.device, self._position
+        device, position = self._comm.context.device, self._position
         batches = [to_device(batch, device) for batch in hand.batches]
-        deal = Deal(self._link.ranks, hand.counts, self._seed)
+        deal = Deal(self._comm.ranks, hand.counts, self._seed)
         return Step(position.index, position.epoch, hand.last, batches, deal)
 
     def _after(self, hand: Hand) -> _Position:
@@ -213,7 +213,7 @@ class Steps(Generic[T]):
         return {
             "batches_per_step": self._per_step,
             **self._dealer.shape,
-            "own_readers": self._link.size if own else None,
+            "own_readers": self._comm.size if own else None,
         }
 
     def _saved_place(self, state: dict[str, Any]) -> Place:

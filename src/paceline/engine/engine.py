@@ -128,7 +128,7 @@ class Engine:
         backend = self._backend
         self._check_readable()
         dealer = Dealer("predict", backend.group, loader, reading)
-        seed, loop = self._draws.next_predict(), backend.link.begin_loop()
+        seed, loop = self._draws.next_predict(), backend.comm.begin_loop()
         return predictions(backend, fn, dealer, seed, loop)
 
     def weights(self) -> dict[str, Any]:
@@ -161,7 +161,7 @@ class Engine:
     def _check_readable(self) -> None:
         """On a GPU each step is checked during the next, and there may be no next."""
         self._backend.unfilled.check()
-        with self._backend.link.guard.reopened():
+        with self._backend.comm.recorder.reopened():
             self._accumulation.tally.catch_up()
             self._updating.catch_up()
 

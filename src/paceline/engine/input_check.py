@@ -8,7 +8,7 @@ from torch import Tensor
 
 from paceline.data import Step
 from paceline.group.grid import Grid
-from paceline.group.group import link_of
+from paceline.group.group import comm_of
 from paceline.tensors.memory import as_bytes
 from paceline.tensors.nested import map_tensors
 
@@ -17,12 +17,12 @@ class Companions:
     """Otherwise each would compute with a mix of theirs, and nothing would fail."""
 
     def __init__(self, grid: Grid | None) -> None:
-        self._link = link_of(grid.tensor) if grid is not None and grid.tensor.size > 1 else None
+        self._comm = comm_of(grid.tensor) if grid is not None and grid.tensor.size > 1 else None
         self._read = False
 
     def check(self, step: Any) -> None:
         """Seeds and shapes each time; values only once, since reading them waits for a GPU."""
-        if self._link is None or not isinstance(step, Step | list | tuple):
+        if self._comm is None or not isinstance(step, Step | list | tuple):
             return
         digest, what = xxhash.xxh3_64(), "backward"
         if isinstance(step, Step):
@@ -31,9 +31,9 @@ class Companions:
             step, what = step.batches, f"backward of step {step.index}"
         for batch in step:
             map_tensors(functools.partial(self._add, digest), batch)
-        if len(set(self._link.all_gather(what, digest.intdigest()))) > 1:
+        if len(set(self._comm.all_gather(what, digest.intdigest()))) > 1:
             raise ValueError(
-                f"Processes {self._link.ranks} split one model, but got different batches or seeds "
+                f"Processes {self._comm.ranks} split one model, but got different batches or seeds "
                 f"for {what}. Call paceline.seed(world) first, and deal over grid.data."
             )
         self._read = True

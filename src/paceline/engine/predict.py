@@ -20,27 +20,27 @@ def predictions(
     backend: Backend, function: Callable[[Any], Any], dealer: Dealer, seed: int, loop: int
 ) -> Generator[Any, None, None]:
     """Modes, generators and autocast are set for each batch alone, never across a `yield`."""
-    link, roster = backend.link, backend.roster
+    comm, roster = backend.comm, backend.roster
     generators, evaluating = Generators(backend.device), _EvalMode(backend.model)
-    sharded, number, trace = roster.has_sharded, link.rank, 0
+    sharded, number, trace = roster.has_sharded, comm.rank, 0
     for hand in single_hands(dealer, backend.group, Epoch(seed, None), in_step=sharded):
         rounds = max(hand.counts) if sharded else len(hand.batches)
         for round in range(rounds):
             real = round < len(hand.batches)
             batch = to_device(hand.batches[round], backend.device) if real else NO_BATCH
-            guard = link.guarded("predict") if sharded else contextlib.nullcontext()
+            tracking = comm.tracked("predict") if sharded else contextlib.nullcontext()
             outer, roster.trace = roster.trace, trace
-            with guard, torch.no_grad(), evaluating, generators:
+            with tracking, torch.no_grad(), evaluating, generators:
                 generators.seed(derive_seed(seed, number))
                 with take_turn(backend, function, batch, round >= min(hand.counts)) as turn:
                     pass
             trace, roster.trace = roster.trace, outer
             if real and turn is not None:
-                number += link.size
-                with link.inside_loop(loop):
+                number += comm.size
+                with comm.inside_loop(loop):
                     yield turn.returned
     if trace:
-        link.barrier(f"predict through the sharded units {trace:x}")
+        comm.barrier(f"predict through the sharded units {trace:x}")
 
 
 class _EvalMode:

@@ -12,7 +12,7 @@ from paceline.data import Step
 from paceline.engine.loss import read_loss
 from paceline.engine.rng_tracker import Draws
 from paceline.group import OutOfStepError
-from paceline.group.communicator import Link
+from paceline.group.communicator import Communicator
 from paceline.group.monitor.diagnosis import processes
 from paceline.model.buffers import Buffers, buffers_restored
 from paceline.optim.loss_scale import LossScale
@@ -82,17 +82,17 @@ class Accumulation:
     def __init__(self, backend: Backend, draws: Draws, loss_scale: LossScale | None) -> None:
         self.unit: float | None = None
         self._backend = backend
-        self._link = link = backend.link
+        self._comm = comm = backend.comm
         self._draws = draws
         self._loss_scale = loss_scale
         self._generators = Generators(backend.device)
-        self.tally = Tally(link)
+        self.tally = Tally(comm)
         parameters = [*backend.parameters, *backend.model.parameters()]  # They differ under ZeRO.
         self._known = KnownParameters(parameters, backend.optimizers)
-        self._buffers = Buffers(link, backend.model) if link.size > 1 else None
+        self._buffers = Buffers(comm, backend.model) if comm.size > 1 else None
 
     def run(self, loss_fn: Callable[[Any], Any], step: Step[Any] | Sequence[Any]) -> Result:
-        backend, link, roster = self._backend, self._link, self._backend.roster
+        backend, comm, roster = self._backend, self._comm, self._backend.roster
         what = f"backward of step {step.index}" if isinstance(step, Step) else "backward"
         self._known.check()
         batches, counts, seed = self._dealt(step)
@@ -101,18 +101,18 @@ class Accumulation:
         backend.begin()
         try:
             # Only a sharded model makes a process wait before the gradients are summed.
-            with link.guarded(what) if roster.has_sharded else _UNGUARDED, self._generators:
+            with comm.tracked(what) if roster.has_sharded else _UNTRACKED, self._generators:
                 if self._buffers is not None:
                     self._buffers.statistics.begin()
                 for round in range(rounds):
-                    self._generators.seed(derive_seed(seed, round * link.size + link.rank))
+                    self._generators.seed(derive_seed(seed, round * comm.size + comm.rank))
                     batch = batches[round] if round < len(batches) else NO_BATCH
                     witness = self._has_gradient() if round else None
                     with take_turn(backend, loss_fn, batch, round >= min(counts)) as turn:
                         if witness is not None and witness.grad is None:
                             raise RuntimeError(_CLEARED)
                         self._add(turn, batch, round, counts, sums)
-            with link.guarded(f"the gradient reduction in {what}"):
+            with comm.tracked(f"the gradient reduction in {what}"):
                 backend.wait()
                 call = f"{what} (the engine's call {self._draws.backward_calls})"
                 call += f" through the sharded units {roster.trace:x}" * bool(roster.trace)
@@ -166,7 +166,7 @@ class Accumulation:
 
     def _find_unit(self, weight: float, count: int) -> None:
         """From the run's first batch that has weight, which is the same on any process count."""
-        first = next(filter(None, self._link.all_gather("the first backward", weight)), None)
+        first = next(filter(None, self._comm.all_gather("the first backward", weight)), None)
         self.unit = first and first * count
 
     def _scale(self) -> Number:
@@ -174,17 +174,17 @@ class Accumulation:
 
     def _dealt(self, step: Any) -> tuple[Sequence[Any], list[int], int | None]:
         """This process's batches, how many each process has, and the seed that came with them."""
-        link = self._link
+        comm = self._comm
         if isinstance(step, Step):
             ranks, counts, seed = step._deal
-            if ranks != link.ranks:
+            if ranks != comm.ranks:
                 raise ValueError(
                     f"These Steps are dealt over processes {ranks}, but this Engine works over "
-                    f"{link.ranks}. Give both the same group."
+                    f"{comm.ranks}. Give both the same group."
                 )
-            if len(step.batches) != counts[link.rank]:
+            if len(step.batches) != counts[comm.rank]:
                 raise ValueError(
-                    f"Step {step.index} was dealt with {counts[link.rank]} batches here and now "
+                    f"Step {step.index} was dealt with {counts[comm.rank]} batches here and now "
                     f"has {len(step.batches)}. To change their number, pass a plain list."
                 )
             return step.batches, counts, seed
@@ -193,13 +193,13 @@ class Accumulation:
                 f"backward takes a Step or a list of batches, not a {type(step).__name__}. "
                 "For one batch, pass [batch]."
             )
-        counts = link.all_gather(f"backward (call {self._draws.backward_calls + 1})", len(step))
+        counts = comm.all_gather(f"backward (call {self._draws.backward_calls + 1})", len(step))
         if not any(counts):
             raise ValueError("backward got no batch on any process. A step needs at least one.")
         return [to_device(batch, self._backend.device) for batch in step], counts, None
 
 
-_UNGUARDED = contextlib.nullcontext()
+_UNTRACKED = contextlib.nullcontext()
 _CLEARED = (
     "The loss function cleared the gradients, and with them this step's earlier batches. Leave "
     "zero_grad() out: engine.step() clears them. For an input's gradient, use torch.autograd.grad."
@@ -229,29 +229,29 @@ class Totals(NamedTuple):
 class Tally:
     """It also carries each process's idea of which step this is, which costs no message."""
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
-        self._reads_late = link.connection.device.type != "cpu"
+    def __init__(self, comm: Communicator) -> None:
+        self._comm = comm
+        self._reads_late = comm.context.device.type != "cpu"
         self._unchecked: tuple[str, Later] | None = None
 
     def add_up(self, what: str, loss: Number, weight: float, used: list[bool]) -> Totals:
         """Every member calls it, inside a guarded span, with the same `what`."""
-        link, device = self._link, self._link.connection.device
-        if link.size == 1:
+        comm, device = self._comm, self._comm.context.device
+        if comm.size == 1:
             return Totals(loss, weight, lambda: used)
         signature = derive_seed(what) % _SIGNATURES
         numbers = [signature, signature**2, weight, loss if isinstance(loss, float) else 0.0, *used]
         pinned = device.type == "cuda"
         tally = torch.tensor(numbers, dtype=torch.float64, device="cpu", pin_memory=pinned)
         if not self._reads_late:
-            link.tensors.all_reduce(tally)
+            comm.tensors.all_reduce(tally)
             total, squares, weight, loss, *users = tally.tolist()
             self._check(what, total, squares)
             return Totals(loss, weight, lambda: [count > 0 for count in users])
         tally = tally.to(device, non_blocking=pinned)
         if not isinstance(loss, float):
             tally[3] = loss
-        link.tensors.all_reduce(tally)
+        comm.tensors.all_reduce(tally)
         self.catch_up()  # The step before has long been computed, so the host waits for nothing.
         self._unchecked = what, Later.of(tally[:2])
         return Totals(tally[3], tally[2], lambda: (tally[4:] > 0).tolist())
@@ -267,8 +267,8 @@ class Tally:
         """Numbers are all equal exactly when the mean of their squares is their mean's square."""
         if not (total.is_integer() and squares.is_integer()):
             total, squares = 0, 1
-        if int(total) ** 2 != int(squares) * self._link.size:
-            self._link.barrier(what)  # This names each process's call and line.
+        if int(total) ** 2 != int(squares) * self._comm.size:
+            self._comm.barrier(what)  # This names each process's call and line.
             raise OutOfStepError(f"The processes are out of step in {what}.")
 
 
@@ -280,13 +280,13 @@ def take_turn(
 
     Gives None where this process may rest. Any backward pass belongs inside the block.
     """
-    roster, link = backend.roster, backend.link
+    roster, comm = backend.roster, backend.comm
     asks = uneven and roster.has_sharded
     real = batch is not NO_BATCH
-    if not real and (not asks or (batch := _ask(link, None, NO_BATCH)) is NO_BATCH):
+    if not real and (not asks or (batch := _ask(comm, None, NO_BATCH)) is NO_BATCH):
         yield None
         return
-    visit = Visit(backend, (lambda runs: _ask(link, runs, batch)) if asks and real else None)
+    visit = Visit(backend, (lambda runs: _ask(comm, runs, batch)) if asks and real else None)
     outer, roster.visit = roster.visit, visit
 
     def call() -> Any:
@@ -306,9 +306,9 @@ def take_turn(
                 model.release()
 
 
-def _ask(link: Link, runs_sharded: bool | None, batch: Any) -> Any:
+def _ask(comm: Communicator, runs_sharded: bool | None, batch: Any) -> Any:
     """Those with a batch say whether they run a sharded model. If so, the others get a copy."""
-    answers = link.all_gather(_ASKING, runs_sharded)
+    answers = comm.all_gather(_ASKING, runs_sharded)
     if True not in answers:
         return NO_BATCH
     if False in answers:
@@ -318,4 +318,4 @@ def _ask(link: Link, runs_sharded: bool | None, batch: Any) -> Any:
             "Within one call, a sharded model must run equally often on all processes."
         )
     # Not one of its own earlier batches: a copy takes the same path through the model.
-    return to_device(link.broadcast(_ASKING, batch, answers.index(True)), link.connection.device)
+    return to_device(comm.broadcast(_ASKING, batch, answers.index(True)), comm.context.device)

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 import xxhash
 
-from paceline.group.context import Connection
+from paceline.group.context import DistributedContext
 from paceline.group.monitor.diagnosis import RULE, describe_calls
-from paceline.group.monitor.flight_recorder import Call, Guard, Guarded, OutOfStepError
+from paceline.group.monitor.flight_recorder import Call, FlightRecorder, OutOfStepError, TrackedCall
 from paceline.group.packing import pack, unpack
-from paceline.group.transport.base import Channel
+from paceline.group.transport.base import Transport
 
 _LOOP_ADVICE = (
     "Processes run a `shard` or `predict` loop different numbers of times, so they cannot make a "
@@ -21,7 +21,7 @@ _LOOP_ADVICE = (
 )
 
 
-class Link:
+class Communicator:
     """`what` names a call in errors, and must be the same on every member.
 
     Attributes:
@@ -30,33 +30,37 @@ class Link:
         tensors: carries the engine's tensors between devices. A lone process has neither.
     """
 
-    host: Channel
-    tensors: Channel
+    host: Transport
+    tensors: Transport
 
     def __init__(
-        self, connection: Connection, name: str, ranks: list[int], guard: Guard | None = None
+        self,
+        context: DistributedContext,
+        name: str,
+        ranks: list[int],
+        recorder: FlightRecorder | None = None,
     ) -> None:
-        self.connection = connection
+        self.context = context
         self.name = name
         self.ranks = ranks
-        self.rank = ranks.index(connection.rank)
+        self.rank = ranks.index(context.rank)
         self.size = len(ranks)
-        self.guard = guard or connection.guard
-        self.guard.add_group(name, ranks)
+        self.recorder = recorder or context.recorder
+        self.recorder.add_group(name, ranks)
         self.children = 0  # How many links have been made from this one, to name the next.
         self._loops_begun = 0
         self._open_loops: list[int] = []
 
-    def guarded(self, what: str) -> AbstractContextManager[object]:
+    def tracked(self, what: str) -> AbstractContextManager[object]:
         """Put around collectives that wait for the other members. It sends nothing itself."""
         if self.size == 1:
             return contextlib.nullcontext()
-        return Guarded(self.guard, self.name, what)
+        return TrackedCall(self.recorder, self.name, what)
 
     def advance(self, what: str) -> None:
         """Note one more collective of a guarded span, such as a sharded layer's."""
         if self.size > 1:
-            self.guard.advance(self.name, what)
+            self.recorder.advance(self.name, what)
 
     def begin_loop(self) -> int:
         """A number for a loop whose length differs between members. All begin the same loops."""
@@ -73,8 +77,8 @@ class Link:
 
     @contextlib.contextmanager
     def agreed(self, what: str, size: int = 0) -> Iterator[int]:
-        """Like `guarded`, but first checks that all make this call. Gives the largest `size`."""
-        with Guarded(self.guard, self.name, what) as call:
+        """Like `tracked`, but first checks that all make this call. Gives the largest `size`."""
+        with TrackedCall(self.recorder, self.name, what) as call:
             yield self._agree(call, size)
 
     def barrier(self, what: str) -> None:
@@ -130,8 +134,8 @@ class Link:
         if same_call and len(set(loops) - {0}) == 1 and all(other == stack for other in stacks):
             return
         # All know of this fault and raise it; the watchdog must not find it a second time.
-        self.guard.history.clear()
-        self.guard.counts[self.name] = max(other.number for other in calls)
+        self.recorder.history.clear()
+        self.recorder.counts[self.name] = max(other.number for other in calls)
         advice = _LOOP_ADVICE if len(set(loops)) > 1 else RULE
         raise OutOfStepError(describe_calls(dict(zip(self.ranks, calls, strict=True)), advice))
 

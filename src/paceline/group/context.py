@@ -12,20 +12,20 @@ import torch
 import torch.distributed as dist
 
 from paceline.group.devices import default_backend
-from paceline.group.monitor.flight_recorder import Guard
+from paceline.group.monitor.flight_recorder import FlightRecorder
 from paceline.group.monitor.watchdog import Watchdog
 from paceline.group.transport.base import (
     TRANSPORT_GRACE,
-    Channel,
-    TorchChannel,
+    TorchTransport,
+    Transport,
     break_process_groups,
 )
-from paceline.group.transport.shared_memory import open_shared_channel
+from paceline.group.transport.shared_memory import open_shared_memory
 
 T = TypeVar("T")
 
 
-class Connection:
+class DistributedContext:
     """Opens channels, and closes them all when the job fails or the process ends."""
 
     def __init__(
@@ -43,10 +43,10 @@ class Connection:
         self.store = store
         self.rank = rank
         self.size = size
-        self.guard = Guard(rank)
+        self.recorder = FlightRecorder(rank)
         # A user who names a back end gets that one, for everything that it can carry.
         self._may_share_memory = backend is None and device.type == "cpu"
-        self._channels: WeakSet[Channel] = WeakSet()
+        self._transports: WeakSet[Transport] = WeakSet()
         self._attachments: dict[Callable[[], Any], Any] = {}
 
     @property
@@ -64,37 +64,37 @@ class Connection:
         found: T = self._attachments[kind]
         return found
 
-    def open_gloo(self, name: str, ranks: list[int]) -> Channel:
+    def open_gloo(self, name: str, ranks: list[int]) -> Transport:
         """A channel of its own, so that its traffic cannot be taken for any other's."""
         assert self.store is not None
         store = dist.PrefixStore(f"gloo/{name}", self.store)
         rank = ranks.index(self.rank)
         gloo = dist.ProcessGroupGloo(store, rank, len(ranks), self.transport_timeout)
-        return self.keep(TorchChannel(gloo, self.device))
+        return self.keep(TorchTransport(gloo, self.device))
 
-    def fastest(self, fallback: Channel, *, setup: Channel, one_machine: bool) -> Channel:
+    def fastest(self, fallback: Transport, *, setup: Transport, one_machine: bool) -> Transport:
         """Shared memory where every member can use it, and otherwise `fallback`."""
         if one_machine and self._may_share_memory:
-            shared = open_shared_channel(setup, fallback, self.transport_timeout)
+            shared = open_shared_memory(setup, fallback, self.transport_timeout)
             if shared is not None:
                 return self.keep(shared)
         return fallback
 
-    def keep(self, channel: Channel) -> Channel:
-        self._channels.add(channel)
-        return channel
+    def keep(self, transport: Transport) -> Transport:
+        self._transports.add(transport)
+        return transport
 
     def watch(self, *, hosts_store: bool, owns_default_group: bool) -> None:
         """Start the watchdog, and arrange to leave in good order."""
         assert self.store is not None
         watchdog = None
         if self.size > 1:
-            watchdog = Watchdog(self.guard, self.store, self.size, self.timeout, self._abort)
+            watchdog = Watchdog(self.recorder, self.store, self.size, self.timeout, self._abort)
         atexit.register(self._close, os.getpid(), watchdog, hosts_store, owns_default_group)
 
     def _abort(self) -> None:
-        for channel in list(self._channels):
-            channel.abort()
+        for transport in list(self._transports):
+            transport.abort()
         break_process_groups()
 
     def _close(
@@ -105,10 +105,10 @@ class Connection:
         crash = getattr(sys, "last_value", None)
         if watchdog is not None:
             watchdog.leave(crash, hosts_store=hosts_store)
-        if crash is not None and self.guard.failure is None:
+        if crash is not None and self.recorder.failure is None:
             self._abort()  # Waiting for collectives that will never be joined would hang.
         # gloo's threads must end while the interpreter can still free their tensors.
-        for channel in list(self._channels):
-            channel.close()
-        if owns_default_group and dist.is_initialized() and not (crash or self.guard.failure):
+        for transport in list(self._transports):
+            transport.close()
+        if owns_default_group and dist.is_initialized() and not (crash or self.recorder.failure):
             dist.destroy_process_group()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from paceline.group.group import Group, link_of
+from paceline.group.group import Group, comm_of
 from paceline.group.subgroups import partition
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class Grid:
 
 
 def build_grid(world: Group, tensor: int) -> Grid:
-    link_of(world).barrier(f"grid(tensor={tensor!r})")
+    comm_of(world).barrier(f"grid(tensor={tensor!r})")
     if isinstance(tensor, bool) or not isinstance(tensor, int) or tensor < 1 or world.size % tensor:
         fitting = [size for size in range(1, world.size + 1) if world.size % size == 0]
         raise ValueError(
@@ -62,7 +62,7 @@ def axes_of(world: Group, *shape: int) -> list[Group]:
 
     Every process of the job calls it. Asking again gives the same groups.
     """
-    made = link_of(world).connection.attachment(_Partitions)
+    made = comm_of(world).context.attachment(_Partitions)
     ranks = torch.arange(world.size, device="cpu").view(shape)
     groups = []
     for axis, size in enumerate(shape):
@@ -85,7 +85,7 @@ def mesh_of(**axes: Group) -> "DeviceMesh":
     ranks = torch.arange(math.prod(shape), device="cpu").view(shape)
     process_groups = [group.process_group for group in groups]
     if ranks.numel() == 1:  # It may be one process of a larger job.
-        ranks += link_of(first).ranks[0]
+        ranks += comm_of(first).ranks[0]
     return DeviceMesh.from_group(process_groups, kind, ranks, mesh_dim_names=names)
 
 

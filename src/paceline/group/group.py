@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from paceline.group import reduction
-from paceline.group.communicator import Link
+from paceline.group.communicator import Communicator
 from paceline.group.packing import pack, unpack
 from paceline.tensors.rng import checked_seed
 
@@ -34,14 +34,14 @@ class Group:
 
     def __init__(
         self,
-        link: Link,
+        comm: Communicator,
         process_group: dist.ProcessGroup | None,
         local_rank: int,
         *,
         alone: "Group | None" = None,
         node: "Group | None" = None,
     ) -> None:
-        self._link = link
+        self._comm = comm
         self._process_group = process_group
         self._local_rank = local_rank
         self._alone = alone or self
@@ -50,11 +50,11 @@ class Group:
     @property
     def rank(self) -> int:
         """This process's number in the group, from 0."""
-        return self._link.rank
+        return self._comm.rank
 
     @property
     def size(self) -> int:
-        return self._link.size
+        return self._comm.size
 
     @property
     def local_rank(self) -> int:
@@ -63,16 +63,16 @@ class Group:
 
     @property
     def device(self) -> torch.device:
-        return self._link.connection.device
+        return self._comm.context.device
 
     @property
     def is_main(self) -> bool:
-        return self._link.rank == 0
+        return self._comm.rank == 0
 
     @property
     def launched(self) -> bool:
         """Whether a launcher started this job, even with one process."""
-        return self._link.connection.launched
+        return self._comm.context.launched
 
     @property
     def node(self) -> "Group":
@@ -89,7 +89,7 @@ class Group:
         """torch's own group of these processes. Under a plain `python`, first use starts it."""
         if self._process_group is None:
             if not dist.is_initialized():
-                backend = self._link.connection.backend
+                backend = self._comm.context.backend
                 dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
             self._process_group = dist.group.WORLD
         assert self._process_group is not None
@@ -97,26 +97,26 @@ class Group:
 
     def barrier(self) -> None:
         """Return once every member has called it. It does not wait for work queued on a GPU."""
-        self._link.barrier("barrier")
+        self._comm.barrier("barrier")
 
     def broadcast(self, value: T) -> T:
         """The main process's `value`, on every member."""
-        received: T = self._link.broadcast("broadcast", value)
+        received: T = self._comm.broadcast("broadcast", value)
         return received
 
     def reduce(self, value: T, op: Literal["sum", "mean", "min", "max"] = "sum") -> T:
         """Combine every member's number, tensor or array into a new one, without a gradient."""
-        combined: T = reduction.reduce(self._link, value, op)
+        combined: T = reduction.reduce(self._comm, value, op)
         return combined
 
     @contextlib.contextmanager
     def main_first(self) -> Iterator[None]:
         """The main process runs the block, and then the others do, say to share a download."""
         if not self.is_main:
-            self._link.barrier("main_first")
+            self._comm.barrier("main_first")
         yield
         if self.is_main:
-            self._link.barrier("main_first")
+            self._comm.barrier("main_first")
 
     @overload
     def split(self, items: Sliceable) -> Sliceable: ...  # type: ignore[overload-overlap]
@@ -148,7 +148,7 @@ class Group:
                 f"gather takes an iterable of items, not a bare {type(items).__name__}. "
                 "For one value from each process, write gather([value])."
             )
-        shares = map(unpack, self._link.exchange("gather", pack(items, for_gather=True)))
+        shares = map(unpack, self._comm.exchange("gather", pack(items, for_gather=True)))
         rounds = itertools.zip_longest(*shares, fillvalue=_NO_ITEM)
         gathered: list[Any] = [item for turn in rounds for item in turn if item is not _NO_ITEM]
         return gathered
@@ -169,7 +169,7 @@ class Group:
         raise TypeError("A Group cannot be pickled. Keep its rank and size instead.")
 
 
-def link_of(group: Group) -> Link:
+def comm_of(group: Group) -> Communicator:
     """For Paceline's other parts: what lies under a group."""
     if isinstance(getattr(group, "data", None), Group):
         raise TypeError(
@@ -181,7 +181,7 @@ def link_of(group: Group) -> Link:
             f"The first argument must be a Group, not a {type(group).__name__}. "
             "Pass what paceline.init() returned."
         )
-    return group._link
+    return group._comm
 
 
 def seed(world: Group, value: int | None = None) -> int:
@@ -190,7 +190,7 @@ def seed(world: Group, value: int | None = None) -> int:
     Every process calls it. The main process's `value` counts; it is drawn where that is None.
     """
     chosen = secrets.randbits(32) if value is None else checked_seed(value)
-    agreed: int = link_of(world).broadcast("seed", chosen)
+    agreed: int = comm_of(world).broadcast("seed", chosen)
     random.seed(agreed)
     np.random.seed(agreed if agreed < 2**32 else divmod(agreed, 2**32))
     torch.manual_seed(agreed)

@@ -5,28 +5,28 @@ from typing import cast
 
 import torch.distributed as dist
 
-from paceline.group.communicator import Link
-from paceline.group.context import Connection
-from paceline.group.group import Group, link_of
-from paceline.group.monitor.flight_recorder import Guard
-from paceline.group.transport.base import TorchChannel
+from paceline.group.communicator import Communicator
+from paceline.group.context import DistributedContext
+from paceline.group.group import Group, comm_of
+from paceline.group.monitor.flight_recorder import FlightRecorder
+from paceline.group.transport.base import TorchTransport
 
 
-def build_world(connection: Connection, machines: list[list[int]]) -> Group:
+def build_world(context: DistributedContext, machines: list[list[int]]) -> Group:
     """Every process calls it, with the ranks on each machine."""
-    here = next(ranks for ranks in machines if connection.rank in ranks)
-    everyone = list(range(connection.size))
-    default = dist.group.WORLD if connection.launched else None
-    link = _connect(connection, "world", everyone, default, here)
-    local_rank = here.index(connection.rank)
-    if connection.size == 1:
-        return Group(link, default, local_rank)
-    own = dist.new_group([connection.rank], use_local_synchronization=True)
-    alone = Group(Link(connection, "alone", [connection.rank]), own, local_rank)
+    here = next(ranks for ranks in machines if context.rank in ranks)
+    everyone = list(range(context.size))
+    default = dist.group.WORLD if context.launched else None
+    comm = _connect(context, "world", everyone, default, here)
+    local_rank = here.index(context.rank)
+    if context.size == 1:
+        return Group(comm, default, local_rank)
+    own = dist.new_group([context.rank], use_local_synchronization=True)
+    alone = Group(Communicator(context, "alone", [context.rank]), own, local_rank)
     if len(machines) == 1:
-        return Group(link, default, local_rank, alone=alone)
-    node = _divide(connection, "node", machines, here, alone)
-    return Group(link, default, local_rank, alone=alone, node=node)
+        return Group(comm, default, local_rank, alone=alone)
+    node = _divide(context, "node", machines, here, alone)
+    return Group(comm, default, local_rank, alone=alone, node=node)
 
 
 def partition(world: Group, parts: Sequence[Sequence[int]]) -> Group:
@@ -34,33 +34,33 @@ def partition(world: Group, parts: Sequence[Sequence[int]]) -> Group:
 
     Every process of the job calls it, with the same parts, each in ascending order.
     """
-    link, ranks = link_of(world), [list(part) for part in parts]
-    connection, here = link.connection, link_of(world.node).ranks
-    if world.size != connection.size:
+    comm, ranks = comm_of(world), [list(part) for part in parts]
+    context, here = comm.context, comm_of(world.node).ranks
+    if world.size != context.size:
         raise ValueError(
-            f"A group of {world.size} of the job's {connection.size} processes cannot be divided "
+            f"A group of {world.size} of the job's {context.size} processes cannot be divided "
             "further. Divide the group that paceline.init() returned."
         )
-    link.barrier(f"the making of groups {ranks}")
+    comm.barrier(f"the making of groups {ranks}")
     if len(ranks) == 1:
         return world
     if len(ranks) == world.size:
         return world.alone
-    link.children += 1
-    name = f"{link.name}.{link.children}"
+    comm.children += 1
+    name = f"{comm.name}.{comm.children}"
     node = None
-    machines = link.all_gather("the making of groups", here[0])
+    machines = comm.all_gather("the making of groups", here[0])
     by_machine = [
         [rank for rank in part if machines[rank] == machine]
         for part in ranks
         for machine in sorted({machines[rank] for rank in part})
     ]
     if len(by_machine) > len(ranks):
-        node = _divide(connection, f"{name}.node", by_machine, here, world.alone)
-    return _divide(connection, name, ranks, here, world.alone, node)
+        node = _divide(context, f"{name}.node", by_machine, here, world.alone)
+    return _divide(context, name, ranks, here, world.alone, node)
 
 
-def side_group(group: Group) -> Group:
+def background_comm(group: Group) -> Group:
     """The same processes on a channel of their own, for a background thread. All members call it.
 
     Only its host-side calls work. The watchdog does not follow them; a lost peer raises
@@ -68,17 +68,17 @@ def side_group(group: Group) -> Group:
     """
     if group.size == 1:
         return group
-    parent = link_of(group)
+    parent = comm_of(group)
     parent.barrier("the opening of a background channel")
     parent.children += 1
     name = f"{parent.name}.{parent.children}"
-    link = Link(parent.connection, name, parent.ranks, Guard(parent.connection.rank))
-    link.host = parent.connection.open_gloo(name, parent.ranks)
-    return Group(link, group.process_group, group.local_rank, alone=group.alone)
+    comm = Communicator(parent.context, name, parent.ranks, FlightRecorder(parent.context.rank))
+    comm.host = parent.context.open_gloo(name, parent.ranks)
+    return Group(comm, group.process_group, group.local_rank, alone=group.alone)
 
 
 def _divide(
-    connection: Connection,
+    context: DistributedContext,
     name: str,
     parts: list[list[int]],
     here: list[int],
@@ -86,25 +86,25 @@ def _divide(
     node: Group | None = None,
 ) -> Group:
     # torch wants every process to name every part, in one order.
-    made = [dist.new_group(part, timeout=connection.transport_timeout) for part in parts]
-    index = next(index for index, part in enumerate(parts) if connection.rank in part)
+    made = [dist.new_group(part, timeout=context.transport_timeout) for part in parts]
+    index = next(index for index, part in enumerate(parts) if context.rank in part)
     process_group = cast(dist.ProcessGroup, made[index])
-    link = _connect(connection, f"{name} {index}", parts[index], process_group, here)
-    return Group(link, process_group, alone.local_rank, alone=alone, node=node)
+    comm = _connect(context, f"{name} {index}", parts[index], process_group, here)
+    return Group(comm, process_group, alone.local_rank, alone=alone, node=node)
 
 
 def _connect(
-    connection: Connection,
+    context: DistributedContext,
     name: str,
     ranks: list[int],
     process_group: dist.ProcessGroup | None,
     here: list[int],
-) -> Link:
-    link = Link(connection, name, ranks)
-    if link.size > 1:
+) -> Communicator:
+    comm = Communicator(context, name, ranks)
+    if comm.size > 1:
         one_machine = set(ranks) <= set(here)
-        gloo = connection.open_gloo(name, ranks)
-        devices = connection.keep(TorchChannel(process_group, connection.device))
-        link.host = connection.fastest(gloo, setup=gloo, one_machine=one_machine)
-        link.tensors = connection.fastest(devices, setup=gloo, one_machine=one_machine)
-    return link
+        gloo = context.open_gloo(name, ranks)
+        devices = context.keep(TorchTransport(process_group, context.device))
+        comm.host = context.fastest(gloo, setup=gloo, one_machine=one_machine)
+        comm.tensors = context.fastest(devices, setup=gloo, one_machine=one_machine)
+    return comm

@@ -15,9 +15,9 @@ from torch.distributed.elastic.agent.server.api import (
 )
 from torch.distributed.elastic.events.api import Event, EventSource
 
-from paceline.group.bootstrap.cluster import interface_variables, scheduler_placement
+from paceline.group.bootstrap.cluster import interface_variables, scheduler_cluster
 from paceline.group.bootstrap.network import interface_towards
-from paceline.launching.job import Job, for_process
+from paceline.launching.job import Job, process_variables
 from paceline.launching.messages import (
     Exited,
     Failure,
@@ -29,7 +29,7 @@ from paceline.launching.messages import (
     Terminate,
     process_name,
 )
-from paceline.launching.rendezvous import LaunchError, Machines
+from paceline.launching.rendezvous import LaunchError, StaticRendezvous
 
 _TICK = 0.05
 # Both count from the first sign of a failure.
@@ -37,25 +37,25 @@ _CAUSE_SECONDS = 1.5  # How long a symptom waits for its cause to show.
 _EXIT_SECONDS = 3.5  # How long the processes have to run their exit handlers.
 
 
-def run_agent(job: Job, nursery: Connection, notify: Callable[[str], None]) -> Outcome:
+def run_agent(job: Job, forkserver: Connection, notify: Callable[[str], None]) -> Outcome:
     try:
-        machines = Machines(job := _placed(job), notify)
+        rendezvous = StaticRendezvous(job := _placed(job), notify)
     except (LaunchError, ValueError) as error:
         return Outcome(Failure(headline=str(error)))
-    agent = _Agent(job, machines, nursery, notify)
+    agent = _Agent(job, rendezvous, forkserver, notify)
     try:
         agent.run()
     except LaunchError as error:
         # Where a restart came to nothing, what called for it still matters most.
         return Outcome(Failure(headline=str(error), details=str(agent.failure or "")))
     finally:
-        machines.shutdown()
+        rendezvous.shutdown()
     return Outcome(agent.failure, agent.results)
 
 
 def _placed(job: Job) -> Job:
     """The launchers that one `srun` or `mpirun` starts are the machines of one job."""
-    found = scheduler_placement() if job.machines is None and job.function is None else None
+    found = scheduler_cluster() if job.machines is None and job.function is None else None
     if found is None or found.size == 1:
         return job
     return dataclasses.replace(
@@ -69,12 +69,16 @@ def _placed(job: Job) -> Job:
 
 class _Agent(SimpleElasticAgent):
     def __init__(
-        self, job: Job, machines: Machines, nursery: Connection, notify: Callable[[str], None]
+        self,
+        job: Job,
+        rendezvous: StaticRendezvous,
+        forkserver: Connection,
+        notify: Callable[[str], None],
     ) -> None:
         spec = WorkerSpec(
             role="default",
             local_world_size=job.processes or 1,
-            rdzv_handler=machines,
+            rdzv_handler=rendezvous,
             entrypoint="paceline",
             max_restarts=job.restarts,
             monitor_interval=1e-4,  # `_monitor_workers` does the waiting.
@@ -83,8 +87,8 @@ class _Agent(SimpleElasticAgent):
         self.failure: Failure | None = None
         self.results: dict[int, bytes] = {}
         self._job = job
-        self._machines = machines
-        self._nursery = nursery
+        self._rendezvous = rendezvous
+        self._forkserver = forkserver
         self._notify = notify
         self._is_signalled = False
         self._names: dict[int, str] = {}
@@ -92,63 +96,63 @@ class _Agent(SimpleElasticAgent):
         self._accounted_for: set[int] = set()  # Their ends are no news: they failed, or were ended.
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
-        job, machines, workers = self._job, self._machines, worker_group.workers
-        self._remaining_restarts = job.restarts - machines.attempt
+        job, rendezvous, workers = self._job, self._rendezvous, worker_group.workers
+        self._remaining_restarts = job.restarts - rendezvous.attempt
         self.failure, self.results = None, {}
-        interface = interface_towards(machines.address)
-        network = interface_variables(interface, one_machine=machines.count == 1)
+        interface = interface_towards(rendezvous.address)
+        network = interface_variables(interface, one_machine=rendezvous.count == 1)
         order = {
             worker.global_rank: network
-            | for_process(
+            | process_variables(
                 rank=worker.global_rank,
                 size=worker.world_size,
                 local_rank=worker.local_rank,
                 local_size=len(workers),
-                machine_rank=machines.rank,
-                machines=machines.count,
-                address=machines.address,
-                port=machines.processes_port,
-                attempt=machines.attempt,
+                machine_rank=rendezvous.rank,
+                machines=rendezvous.count,
+                address=rendezvous.address,
+                port=rendezvous.processes_port,
+                attempt=rendezvous.attempt,
                 restarts=job.restarts,
-                run_id=machines.get_run_id(),
+                run_id=rendezvous.get_run_id(),
             )
             for worker in workers
         }
         self._names = {rank: process_name(its_variables) for rank, its_variables in order.items()}
         self._running, self._accounted_for = set(order), set()
-        self._nursery.send(Start(order))
+        self._forkserver.send(Start(order))
         return {worker.local_rank: worker.global_rank for worker in workers}
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         self._listen()
-        bulletin = self._machines.bulletin
-        if bulletin.failure is not None:
+        failures = self._rendezvous.failures
+        if failures.failure is not None:
             self._wind_down()
             return RunResult(WorkerState.FAILED)
-        if not self._running and bulletin.finish():
+        if not self._running and failures.finish():
             ranks = (worker.global_rank for worker in worker_group.workers)
             return RunResult(WorkerState.SUCCEEDED, return_values=dict.fromkeys(ranks))
         return RunResult(WorkerState.HEALTHY)
 
     def _wind_down(self) -> None:
-        bulletin, started = self._machines.bulletin, time.monotonic()
-        while not bulletin.knows_cause and time.monotonic() < started + _CAUSE_SECONDS:
-            if not self._running and self._machines.count == 1:
+        failures, started = self._rendezvous.failures, time.monotonic()
+        while not failures.knows_cause and time.monotonic() < started + _CAUSE_SECONDS:
+            if not self._running and self._rendezvous.count == 1:
                 break
             self._listen()
         # After a signal, one may exit with a status that asks to be requeued while others save.
-        is_deliberate = bulletin.failure is not None and bulletin.failure.is_deliberate
+        is_deliberate = failures.failure is not None and failures.failure.is_deliberate
         while self._running and self._is_signalled and is_deliberate:
             self._listen()
-        self._nursery.send(Terminate(list(self._running - self._accounted_for)))
+        self._forkserver.send(Terminate(list(self._running - self._accounted_for)))
         self._accounted_for |= self._running
         while self._running and time.monotonic() < started + _EXIT_SECONDS:
             self._listen()
-        self.failure = bulletin.failure
+        self.failure = failures.failure
 
     def _listen(self) -> None:
-        if self._nursery.poll(_TICK):
-            self._note(self._nursery.recv())
+        if self._forkserver.poll(_TICK):
+            self._note(self._forkserver.recv())
 
     def _note(self, message: Signalled | Report | Exited) -> None:
         match message:
@@ -169,18 +173,18 @@ class _Agent(SimpleElasticAgent):
     def _blame(self, rank: int, failure: Failure) -> None:
         if rank not in self._accounted_for:
             self._accounted_for.add(rank)
-            self._machines.bulletin.post(failure)
+            self._rendezvous.failures.post(failure)
 
     def _stop_workers(self, worker_group: WorkerGroup, *args: Any, **kwargs: Any) -> None:
-        self._nursery.send(Sweep())
-        while not isinstance(message := self._nursery.recv(), Sweep):
+        self._forkserver.send(Sweep())
+        while not isinstance(message := self._forkserver.recv(), Sweep):
             self._note(message)
 
     def _restart_workers(self, worker_group: WorkerGroup) -> None:
         self._stop_workers(worker_group)
         if self._is_signalled:
             raise LaunchError("A signal came just as the job was about to restart.")
-        number = self._machines.attempt + 1
+        number = self._rendezvous.attempt + 1
         self._notify(f"{self.failure}\npaceline: Restart {number} of {self._job.restarts}.")
         self._initialize_workers(worker_group)
 

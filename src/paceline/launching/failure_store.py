@@ -13,7 +13,7 @@ SILENCE_SECONDS = 30.0
 _POLL_SECONDS = 0.2
 
 
-class Bulletin:
+class FailureStore:
     """For one machine. The first cause outranks later ones, and any cause outranks symptoms."""
 
     def __init__(self) -> None:
@@ -38,7 +38,7 @@ class Bulletin:
         pass
 
 
-class SharedBulletin(Bulletin):
+class SharedFailureStore(FailureStore):
     """For several. A thread does the talking, since a store's calls hang when a link is cut."""
 
     def __init__(self, store: dist.Store, rank: int, count: int) -> None:

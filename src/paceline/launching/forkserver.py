@@ -47,14 +47,14 @@ def main() -> None:
     process.set_search_path(job, search_path)
     preloading.preload(job, interrupt=orders)
     os.close(plan)
-    nursery = _Nursery(job, Connection(orders), Connection(news))
+    forkserver = _ForkServer(job, Connection(orders), Connection(news))
     preloading.preload_others(job)
-    child = nursery.serve()
+    child = forkserver.serve()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, blocked)
     process.run(job, child.rank, child.variables, child.reports)
 
 
-class _Nursery:
+class _ForkServer:
     def __init__(self, job: Job, launcher: Connection, news: Connection) -> None:
         self._launcher = launcher
         self._agent, theirs = Pipe()
@@ -159,11 +159,11 @@ def _fork() -> int:
     return pid
 
 
-def _run_agent(job: Job, nursery: Connection, news: Connection) -> NoReturn:
+def _run_agent(job: Job, forkserver: Connection, news: Connection) -> NoReturn:
     try:
         from paceline.launching.agent import run_agent  # It imports torch.
 
-        news.send(run_agent(job, nursery, news.send))
+        news.send(run_agent(job, forkserver, news.send))
     except (EOFError, ConnectionError):
         pass  # The nursery or the launcher is gone, and with it anyone to tell.
     except BaseException:  # noqa: BLE001 (it must not return into the nursery's code)

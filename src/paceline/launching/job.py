@@ -65,7 +65,7 @@ def _check_range(name: str, value: int | None, least: int, most: float = math.in
         raise ValueError(f"{name}={value!r}: give a whole number, {allowed}.")
 
 
-def for_nursery(processes: int) -> dict[str, str]:
+def forkserver_variables(processes: int) -> dict[str, str]:
     """Numerical libraries size their thread pools as they are imported."""
     return {"OMP_NUM_THREADS": str(max(1, usable_cores() // processes))} | dict(os.environ)
 
@@ -79,7 +79,7 @@ def usable_cores() -> int:
     return cores or 1
 
 
-def for_process(
+def process_variables(
     *,
     rank: int,
     size: int,

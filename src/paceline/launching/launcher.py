@@ -17,7 +17,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, TypeVar
 
-from paceline.launching.job import Job, for_nursery
+from paceline.launching.job import Job, forkserver_variables
 from paceline.launching.messages import Failure, Outcome, Signalled, signal_name
 from paceline.launching.pickling import Pickled
 
@@ -47,7 +47,7 @@ def supervise(job: Job) -> Outcome:
     job = dataclasses.replace(
         job, processes=job.processes or _count_devices(), setup=job.setup and Pickled(job.setup)
     )
-    with _nursery(job) as (pid, orders, news):
+    with _forkserver(job) as (pid, orders, news):
         relay = _SignalRelay(pid, orders, job.grace)
         with relay.installed():
             outcome = _await_outcome(news, relay)
@@ -80,7 +80,7 @@ def _await_outcome(news: Connection, relay: "_SignalRelay") -> Outcome | None:
 
 
 @contextlib.contextmanager
-def _nursery(job: Job) -> Iterator[tuple[int, Connection, Connection]]:
+def _forkserver(job: Job) -> Iterator[tuple[int, Connection, Connection]]:
     """Its process id, the line to it, and the line from its agent."""
     (orders, their_orders), (news, their_news) = Pipe(), Pipe()
     # A file, since a pipe would make this process wait, and the nursery may read it twice.
@@ -93,7 +93,7 @@ def _nursery(job: Job) -> Iterator[tuple[int, Connection, Connection]]:
         name = job.script or job.module or "function"  # Only for `ps` to show.
         process = subprocess.Popen(
             [sys.executable, *flags, "-c", code, *map(str, descriptors), name],
-            env=for_nursery(job.processes or 1),
+            env=forkserver_variables(job.processes or 1),
             pass_fds=descriptors,
             # A terminal's signals must reach the job once, and its loaders' workers never.
             start_new_session=True,
@@ -113,10 +113,10 @@ def _nursery(job: Job) -> Iterator[tuple[int, Connection, Connection]]:
 
 
 class _SignalRelay:
-    def __init__(self, nursery: int, orders: Connection, grace: float) -> None:
+    def __init__(self, forkserver: int, orders: Connection, grace: float) -> None:
         self.received: int | None = None
         self.deadline = math.inf
-        self._nursery = nursery
+        self._forkserver = forkserver
         self._orders = orders
         self._allowances = {
             signal.SIGINT: _INTERRUPT_SECONDS,
@@ -146,9 +146,9 @@ class _SignalRelay:
 
     def _suspend(self, number: int, frame: FrameType | None) -> None:
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._nursery, signal.SIGSTOP)
+            os.killpg(self._forkserver, signal.SIGSTOP)
             os.kill(os.getpid(), signal.SIGSTOP)
-            os.killpg(self._nursery, signal.SIGCONT)
+            os.killpg(self._forkserver, signal.SIGCONT)
 
 
 def _search_path(job: Job) -> list[str] | None:

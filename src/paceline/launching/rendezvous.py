@@ -24,7 +24,7 @@ from torch.distributed.elastic.rendezvous import (
 from paceline.group.bootstrap.cluster import DEFAULT_PORT, LOOPBACK
 from paceline.group.bootstrap.network import connect_store, serve_store, within
 from paceline.group.monitor.diagnosis import spans
-from paceline.launching.failure_store import SILENCE_SECONDS, Bulletin, SharedBulletin
+from paceline.launching.failure_store import SILENCE_SECONDS, FailureStore, SharedFailureStore
 from paceline.launching.job import Job
 
 _JOIN_SECONDS = 600.0
@@ -36,12 +36,12 @@ class LaunchError(Exception):
     """The machines could not form a job."""
 
 
-class Machines(RendezvousHandler):
+class StaticRendezvous(RendezvousHandler):
     def __init__(self, job: Job, notify: Callable[[str], None]) -> None:
         self.rank = job.machine_rank or 0
         self.count = job.machines or 1
         self.attempt = -1
-        self.bulletin = Bulletin()
+        self.failures = FailureStore()
         self.processes_port = 0
         self._job = job
         self._notify = notify
@@ -54,14 +54,14 @@ class Machines(RendezvousHandler):
         self._run_id = self._store.compare_set("run", "", secrets.token_hex(8)).decode()
 
     def next_rendezvous(self) -> RendezvousInfo:
-        self.bulletin.close()
+        self.failures.close()
         try:
             return within(_JOIN_SECONDS + SILENCE_SECONDS, self._meet)
         except (dist.DistError, TimeoutError):
             raise LaunchError("The launcher of machine 0 has ended or cannot be reached.") from None
 
     def shutdown(self) -> bool:
-        self.bulletin.close()
+        self.failures.close()
         with contextlib.suppress(dist.DistError, TimeoutError):
             within(_LEAVE_SECONDS if self._server else 1, self._leave)
         return True
@@ -117,10 +117,10 @@ class Machines(RendezvousHandler):
             store.set("port", str(self._serve_processes()))
         self.processes_port = int(store.get("port"))
         where = RendezvousStoreInfo(self.address, self.processes_port)
-        self.bulletin = Bulletin()
+        self.failures = FailureStore()
         if self.count > 1:
             own_line = self._attempt_store(self._store.clone())  # type: ignore[attr-defined]
-            self.bulletin = SharedBulletin(own_line, self.rank, self.count)
+            self.failures = SharedFailureStore(own_line, self.rank, self.count)
         return RendezvousInfo(store, self.rank, self.count, where)
 
     def _attempt_store(self, store: dist.Store) -> dist.Store:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Self
 
-from paceline.group.group import Group, link_of
+from paceline.group.group import Group, comm_of
 from paceline.launching.messages import signal_name
 
 _SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name))
@@ -27,7 +27,7 @@ class Stop:
     """
 
     def __init__(self, world: Group, *, signals: Iterable[int] = _SIGNALS) -> None:
-        self._link = link_of(world)
+        self._comm = comm_of(world)
         self._asked: str | None = None
         self._reason: str | None = None
         numbers = set(signals)
@@ -53,13 +53,13 @@ class Stop:
 
     def agreed(self) -> bool:
         """Whether any process has asked. Every process calls it, and all get the same answer."""
-        asked, link = self._asked, self._link  # Read once: a signal may come at any moment.
-        if link.size > 1:
-            with link.agreed("Stop.agreed", int(asked is not None)) as anyone_asked:
+        asked, comm = self._asked, self._comm  # Read once: a signal may come at any moment.
+        if comm.size > 1:
+            with comm.agreed("Stop.agreed", int(asked is not None)) as anyone_asked:
                 if not anyone_asked:
                     return False
         if self._reason is None:
-            reasons = link.all_gather("Stop.agreed", asked)
+            reasons = comm.all_gather("Stop.agreed", asked)
             self._reason = next((reason for reason in reasons if reason is not None), None)
         return self._reason is not None
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from paceline.group import Group
-from paceline.group.group import link_of
+from paceline.group.group import comm_of
 from paceline.metrics import accumulators
 from paceline.metrics.accumulators import Accumulator
 from paceline.tensors import metric_states as states
@@ -19,7 +19,7 @@ def compute(group: Group, metrics: Mapping[str, Any]) -> dict[str, Any]:
     they were, so it can be repeated, at any level: `world.alone`, `world.node` or `world`.
     A single number comes as a Python number, and any other tensor on the CPU.
     """
-    link = link_of(group)
+    comm = comm_of(group)
     if not isinstance(metrics, Mapping) or states.is_torchmetric(metrics):
         raise TypeError(
             f"metrics is a {type(metrics).__name__}: expected a dict of metrics by name, "
@@ -27,12 +27,12 @@ def compute(group: Group, metrics: Mapping[str, Any]) -> dict[str, Any]:
         )
     kinds = {name: type(metric).__name__ for name, metric in metrics.items()}
     shares = {name: _share(name, metric) for name, metric in metrics.items()}
-    gathered = link.all_gather("metrics.compute", (kinds, shares))
+    gathered = comm.all_gather("metrics.compute", (kinds, shares))
     for rank, (other_kinds, _) in enumerate(gathered):
         if other_kinds != gathered[0][0]:
             raise ValueError(
-                f"Process {link.ranks[0]} computes {gathered[0][0]}, but process "
-                f"{link.ranks[rank]} computes {other_kinds}. Build every metric on every process, "
+                f"Process {comm.ranks[0]} computes {gathered[0][0]}, but process "
+                f"{comm.ranks[rank]} computes {other_kinds}. Build every metric on every process, "
                 "even one that sees no data."
             )
     return {

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from paceline.group.communicator import Link
+from paceline.group.communicator import Communicator
 from paceline.parallel.registry import roster_of
 
 
@@ -28,15 +28,15 @@ def norm_layers(model: nn.Module) -> list[_BatchNorm]:
 class RunningStatistics:
     """Of the layers of every model on this group, since one engine's loss may run another's."""
 
-    def __init__(self, link: Link, model: nn.Module) -> None:
-        self._link = link
-        self._roster = roster = roster_of(link)
-        self._numbers = roster.norm_layers.setdefault(link.name, WeakKeyDictionary())
+    def __init__(self, comm: Communicator, model: nn.Module) -> None:
+        self._comm = comm
+        self._roster = roster = roster_of(comm)
+        self._numbers = roster.norm_layers.setdefault(comm.name, WeakKeyDictionary())
         own = norm_layers(model)
-        ever = roster.norm_layers_ever.get(link.name, 0)
+        ever = roster.norm_layers_ever.get(comm.name, 0)
         for number, layer in enumerate(own, ever):
             self._numbers[layer] = number
-        roster.norm_layers_ever[link.name] = ever + len(own)
+        roster.norm_layers_ever[comm.name] = ever + len(own)
         self._own_count = len(own)
         self._layers: list[_BatchNorm] = []
         self._versions: list[int] = []
@@ -46,7 +46,7 @@ class RunningStatistics:
 
     def begin(self) -> None:
         self._after.clear()
-        if self._roster.norm_layers_ever[self._link.name]:
+        if self._roster.norm_layers_ever[self._comm.name]:
             known = sorted(self._numbers.items(), key=lambda pair: pair[1])
             self._layers = [layer for layer, _ in known if _is_ready(layer)]  # type: ignore[misc]
             self._versions = [_counter(layer)._version for layer in self._layers]
@@ -61,7 +61,7 @@ class RunningStatistics:
     @torch.no_grad()
     def combine(self, rounds: int) -> None:
         """Every member calls it."""
-        ever = self._roster.norm_layers_ever[self._link.name]
+        ever = self._roster.norm_layers_ever[self._comm.name]
         if not ever:
             return
         layers, self._layers = self._layers, []
@@ -84,7 +84,7 @@ class RunningStatistics:
         """Only a layer that ran on some process is sure to be alive on all."""
         pairs = zip(layers, self._versions, strict=True)
         mine = [self._numbers[layer] for layer, was in pairs if _counter(layer)._version != was]
-        ran = set().union(*self._link.all_gather("the combining of BatchNorm's statistics", mine))
+        ran = set().union(*self._comm.all_gather("the combining of BatchNorm's statistics", mine))
         kept = [index for index, layer in enumerate(layers) if self._numbers[layer] in ran]
         if not kept or len(kept) == len(layers):
             return [layers[index] for index in kept], notes
@@ -100,14 +100,14 @@ class RunningStatistics:
     def _composed(
         self, layers: list[_BatchNorm], notes: dict[int, tuple[Tensor, Tensor]], rounds: int
     ) -> tuple[Tensor, Tensor]:
-        link = self._link
+        comm = self._comm
         layer_of, keep = self._layout(layers)
         first, first_counts = notes[-1]
         mine = sorted(notes)
-        runs = first.new_zeros(rounds, link.size, len(layers))
+        runs = first.new_zeros(rounds, comm.size, len(layers))
         for before, round in itertools.pairwise(mine):
-            runs[round, link.rank] = notes[round][1] - notes[before][1]
-        link.tensors.all_reduce(runs)
+            runs[round, comm.rank] = notes[round][1] - notes[before][1]
+        comm.tensors.all_reduce(runs)
         runs = runs.flatten(0, 1)
         total = runs.sum(0)
         decay_since = keep ** (total - runs.cumsum(0))
@@ -123,10 +123,10 @@ class RunningStatistics:
 
         added = torch.zeros_like(first)
         for before, round in itertools.pairwise(mine):
-            position = round * link.size + link.rank
+            position = round * comm.size + comm.rank
             left = (keep ** runs[position])[layer_of] * summable(*notes[before])
             added.addcmul_(summable(*notes[round]) - left, decay_since[position][layer_of])
-        link.tensors.all_reduce(added)
+        comm.tensors.all_reduce(added)
         counts = first_counts + total
         final = added.addcmul_(summable(first, first_counts), (keep**total)[layer_of])
         if averaged is not None:
@@ -140,7 +140,7 @@ class RunningStatistics:
         if key not in self._maps:
             if len(self._maps) > 8:  # Momentum may follow a schedule.
                 self._maps.clear()
-            device = self._link.connection.device
+            device = self._comm.context.device
             widths = torch.tensor([2 * features for features, _ in key])
             keep = torch.tensor([1 - (momentum or 0) for _, momentum in key], dtype=torch.float64)
             self._maps[key] = torch.repeat_interleave(widths).to(device), keep.to(device)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import nn
 
-from paceline.group.communicator import Link
+from paceline.group.communicator import Communicator
 from paceline.model.batch_norm import RunningStatistics, norm_layers
 from paceline.model.placement import follow_main
 
@@ -17,9 +17,9 @@ _SHAPE_RULE = " (a saved buffer needs one shape on all processes; give a cache p
 class Buffers:
     """BatchNorm's are combined over the step's batches. The others follow the main process."""
 
-    def __init__(self, link: Link, model: nn.Module) -> None:
-        self._link = link
-        self.statistics = RunningStatistics(link, model)
+    def __init__(self, comm: Communicator, model: nn.Module) -> None:
+        self._comm = comm
+        self.statistics = RunningStatistics(comm, model)
         combined = set(norm_layers(model))
         # By name, since a module may replace a buffer rather than write to it.
         self._others = [
@@ -54,7 +54,7 @@ class Buffers:
         if self._changed:
             self._shapes = list(map(_shape, self._own))
         if self._own:
-            follow_main(self._link, [buffer for buffer in self._own if buffer is not None])
+            follow_main(self._comm, [buffer for buffer in self._own if buffer is not None])
 
 
 def _shape(buffer: torch.Tensor | None) -> torch.Size | None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from paceline.group.communicator import Link
+from paceline.group.communicator import Communicator
 from paceline.model.meta_init import allocate
 from paceline.optim.optimizers import parameters_of
 from paceline.tensors.memory import as_bytes, bundles
@@ -17,7 +17,7 @@ from paceline.tensors.rng import derive_seed
 MESSAGE_BYTES = 1 << 25
 
 
-def refuse_differences(link: Link, model: nn.Module, settings: dict[str, Any]) -> None:
+def refuse_differences(comm: Communicator, model: nn.Module, settings: dict[str, Any]) -> None:
     """Every member calls it."""
     mine = {name: repr(value) for name, value in settings.items()}
     for name, tensor in [*model.named_parameters(), *saved_buffers(model)]:
@@ -26,11 +26,11 @@ def refuse_differences(link: Link, model: nn.Module, settings: dict[str, Any]) -
         frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
         mine[name] = f"{tuple(tensor.shape)} {tensor.dtype}" + " frozen" * frozen
         mine[name] += " on the meta device" * tensor.is_meta
-    hashes = link.all_gather("Engine", derive_seed(mine))
+    hashes = comm.all_gather("Engine", derive_seed(mine))
     if len(set(hashes)) == 1:
         return
     rank = next(rank for rank, other in enumerate(hashes) if other != hashes[0])
-    first, other = (link.broadcast("Engine", mine, source) for source in (0, rank))
+    first, other = (comm.broadcast("Engine", mine, source) for source in (0, rank))
     differing = [name for name in first | other if first.get(name) != other.get(name)]
     lines = "".join(
         f"\n  {name}: {first.get(name, 'missing')} and {other.get(name, 'missing')}"
@@ -63,23 +63,23 @@ def place(model: nn.Module, optimizers: Sequence[Optimizer], device: torch.devic
                     state[key] = value.to(parameter.device)
 
 
-def start_from_main(link: Link, model: nn.Module) -> None:
+def start_from_main(comm: Communicator, model: nn.Module) -> None:
     buffers = (buffer for _, buffer in saved_buffers(model))
     tensors = [t for t in itertools.chain(model.parameters(), buffers) if not t.is_meta]
-    with link.guarded("the sending of the main process's weights"):
-        follow_main(link, tensors)
+    with comm.tracked("the sending of the main process's weights"):
+        follow_main(comm, tensors)
 
 
 @torch.no_grad()
-def follow_main(link: Link, tensors: Iterable[Tensor]) -> None:
+def follow_main(comm: Communicator, tensors: Iterable[Tensor]) -> None:
     """Give `tensors`, on any device, the main process's values, in a few large messages."""
-    if link.size == 1:
+    if comm.size == 1:
         return
     for bundle in bundles(tensors, MESSAGE_BYTES):
-        parts = [as_bytes(tensor.contiguous()).to(link.connection.device) for tensor in bundle]
+        parts = [as_bytes(tensor.contiguous()).to(comm.context.device) for tensor in bundle]
         message = torch.cat(parts) if len(parts) > 1 else parts[0]
-        link.tensors.broadcast(message)
-        if link.rank != 0:
+        comm.tensors.broadcast(message)
+        if comm.rank != 0:
             for tensor, part in zip(bundle, message.split([t.nbytes for t in bundle]), strict=True):
                 aligned = part.clone() if part.storage_offset() % tensor.itemsize else part
                 _overwrite(tensor, aligned.view(tensor.dtype).view(tensor.shape))

@@ -81,7 +81,7 @@ class Updating:
 
     def run(self) -> Update:
         backend, limit = self._backend, self._clip_norm
-        with backend.link.guarded("step"):
+        with backend.comm.tracked("step"):
             norm = backend.grad_norm()
             overflowed: bool | Tensor
             if isinstance(norm, Tensor) and backend.can_skip_on_device:

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 
 from paceline.group import Group
 from paceline.group.grid import Grid
-from paceline.group.group import link_of
+from paceline.group.group import comm_of
 from paceline.model.compile import check_compilable, compile_blocks
 from paceline.model.float8 import convert_to_float8
 from paceline.model.loading import Unmatched, load_weights
@@ -60,7 +60,7 @@ class Backend(ABC):
 
     Attributes:
         link: to those that get other batches.
-        everyone: to all that hold a part of the model. It is `link`, except under a grid.
+        everyone: to all that hold a part of the model. It is `comm`, except under a grid.
         parameters: all of the model's, frozen or not, once the back end has arranged them.
         sync_each_batch: whether every round's `backward` is to reduce.
         unfilled: what was built on the meta device and has no values yet.
@@ -72,13 +72,13 @@ class Backend(ABC):
 
     def __init__(self, setup: Setup) -> None:
         self.group = setup.group
-        self.link = link_of(setup.group)
-        self.everyone = link_of(setup.everyone)
+        self.comm = comm_of(setup.group)
+        self.everyone = comm_of(setup.everyone)
         self.device = setup.group.device
         self.model = setup.model
         self.optimizers = setup.optimizers
         self.precision = setup.precision
-        self.roster = roster_of(self.link)
+        self.roster = roster_of(self.comm)
         self._earlier: list[Tensor | None] | None = None
 
     def autocast(self) -> AbstractContextManager[Any]:

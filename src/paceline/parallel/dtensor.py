@@ -41,7 +41,7 @@ class Divided(Backend):
     @torch.no_grad()
     def sum_over_data(self, parameters: Sequence[nn.Parameter], bundle_bytes: float) -> None:
         """For the parameters of which every member of the group holds the same part."""
-        if self.link.size == 1:
+        if self.comm.size == 1:
             return
         by_dtype: dict[torch.dtype, list[Tensor]] = {}
         for parameter in parameters:
@@ -52,7 +52,7 @@ class Divided(Backend):
         for alike in by_dtype.values():
             for bundle in bundles(alike, bundle_bytes):
                 flat = torch.cat([gradient.reshape(-1) for gradient in bundle])
-                self.link.tensors.all_reduce(flat)
+                self.comm.tensors.all_reduce(flat)
                 parts = flat.split([gradient.numel() for gradient in bundle])
                 sums = [part.view_as(like) for part, like in zip(parts, bundle, strict=True)]
                 torch._foreach_copy_(bundle, sums)

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from torch import nn
 
-from paceline.group.communicator import Link
+from paceline.group.communicator import Communicator
 from paceline.tensors.rng import derive_seed
 
 
@@ -59,5 +59,5 @@ class Roster:
         return True
 
 
-def roster_of(link: Link) -> Roster:
-    return link.connection.attachment(Roster)
+def roster_of(comm: Communicator) -> Roster:
+    return comm.context.attachment(Roster)

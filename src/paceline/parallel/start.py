@@ -4,7 +4,7 @@ from typing import Any, get_args
 
 from torch import nn
 
-from paceline.group.group import link_of
+from paceline.group.group import comm_of
 from paceline.model.meta_init import Unfilled, compute_unsaved
 from paceline.model.placement import refuse_differences
 from paceline.model.precision import check_master_weights, check_precision
@@ -16,7 +16,7 @@ from paceline.tensors.sharded import is_dtensor
 
 def start_backend(strategy: Strategy, setup: Setup, **also_agreed: Any) -> Backend:
     """Every member calls it. `also_agreed` are further settings that must be alike on all."""
-    link, model = link_of(setup.everyone), setup.model
+    comm, model = comm_of(setup.everyone), setup.model
     if not isinstance(strategy, Strategy):
         kinds = ", ".join(f"paceline.{kind.__name__}(...)" for kind in get_args(Strategy))
         raise TypeError(f"strategy={strategy!r}: pass one of {kinds}.")
@@ -42,7 +42,7 @@ def start_backend(strategy: Strategy, setup: Setup, **also_agreed: Any) -> Backe
         "compile": setup.compile,
         "optimizer": [type(optimizer).__name__ for optimizer in setup.optimizers],
     }
-    refuse_differences(link, model, settings | also_agreed)
+    refuse_differences(comm, model, settings | also_agreed)
     compute_unsaved(model, setup.optimizers)
     unfilled = Unfilled(model)
     backend = strategy._backend(setup)

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from paceline.group.communicator import Link
+from paceline.group.communicator import Communicator
 from paceline.optim.state import check_groups, load_named_state, named_state
 from paceline.parallel.backend import Backend
 from paceline.tensors.sharded import Pieces, parts_of
@@ -40,7 +40,7 @@ class Parted(Backend):
     """
 
     parts: Mapping[Tensor, Part]
-    holders: Link
+    holders: Communicator
 
     def shapes(self) -> list[tuple[int, ...]]:
         return [tuple(self.parts.get(p, p).shape) for p in self.model.parameters()]
@@ -49,7 +49,7 @@ class Parted(Backend):
     def weights(self) -> dict[str, Any]:
         self.everyone.barrier("weights")
         whole, copies, is_main = {}, {}, self.everyone.rank == 0
-        with self.everyone.guarded("weights"):
+        with self.everyone.tracked("weights"):
             for key, value in self.model.state_dict(keep_vars=True).items():
                 if not isinstance(value, Tensor):
                     whole[key] = value
@@ -163,12 +163,12 @@ def _by_element(key: str, value: Any, shape: torch.Size) -> bool:
 
 
 @torch.no_grad()
-def whole_weights(model: nn.Module, link: Link) -> dict[str, Any]:
+def whole_weights(model: nn.Module, comm: Communicator) -> dict[str, Any]:
     """A CPU copy on the main process, gathered a tensor at a time. Tied weights stay tied."""
-    link.barrier("weights")
+    comm.barrier("weights")
     whole: dict[str, Any] = {}
     copies: dict[int, Any] = {}
-    with link.guarded("weights"):
+    with comm.tracked("weights"):
         for key, value in model.state_dict(keep_vars=True).items():
             if not isinstance(value, Tensor):
                 whole[key] = value
@@ -176,7 +176,7 @@ def whole_weights(model: nn.Module, link: Link) -> dict[str, Any]:
             if id(value) not in copies:
                 full = value
                 if hasattr(value, "full_tensor"):  # NCCL cannot gather a shard from the CPU.
-                    full = value.to(link.connection.device).full_tensor()  # type: ignore[attr-defined]
-                copies[id(value)] = full.detach().to("cpu", copy=True) if link.rank == 0 else None
+                    full = value.to(comm.context.device).full_tensor()  # type: ignore[attr-defined]
+                copies[id(value)] = full.detach().to("cpu", copy=True) if comm.rank == 0 else None
             whole[key] = copies[id(value)]
-    return whole if link.rank == 0 else {}
+    return whole if comm.rank == 0 else {}

@@ -7,7 +7,7 @@ import time
 import xxhash
 
 from paceline.group import Group
-from paceline.group.group import link_of
+from paceline.group.group import comm_of
 
 _ADJECTIVES = (
     "agile amber bold brisk calm clear crisp deft eager early fair fleet fresh glad hardy keen "
@@ -27,7 +27,7 @@ def run_name(world: Group) -> str:
     """
     words = [secrets.choice(choices.split()) for choices in (_ADJECTIVES, _NOUNS)]
     name = "-".join([time.strftime("%Y%m%d-%H%M%S"), *words, secrets.token_hex(2)])
-    agreed: str = link_of(world).broadcast("run_name", name)
+    agreed: str = comm_of(world).broadcast("run_name", name)
     return agreed
 
 

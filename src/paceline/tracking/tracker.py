@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any, Protocol, Self
 
 from paceline.group import Group
-from paceline.group.group import link_of
+from paceline.group.group import comm_of
 from paceline.tensors.rng import Generators
 from paceline.tracking.values import Value, checked, hyperparameters, plain
 
@@ -34,7 +34,7 @@ class Tracker:
     """
 
     def __init__(self, world: Group, *sinks: Sink) -> None:
-        link_of(world)
+        comm_of(world)
         for sink in sinks:
             if isinstance(sink, type) or not callable(getattr(sink, "log", None)):
                 raise TypeError(

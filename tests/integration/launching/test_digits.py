@@ -33,7 +33,7 @@ def test_killed_at_random_five_times(unbroken, tmp_path):
         for restart in range(1, 6):
             before = newest(tmp_path)
             job.wait_until(lambda before=before: newest(tmp_path) > before)
-            _nursery, _agent, *processes = descendants(job.process.pid)
+            _forkserver, _agent, *processes = descendants(job.process.pid)
             time.sleep(chance.uniform(0, 0.15))
             os.kill(chance.choice(processes[:2]), signal.SIGKILL)
             job.wait_until(lambda restart=restart: f"Restart {restart} of 5" in job.output)

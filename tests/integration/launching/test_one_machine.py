@@ -138,10 +138,10 @@ def test_suspending_and_the_end_of_the_grace(tmp_path):
 @on_linux
 def test_a_launcher_killed_while_torch_is_imported_leaves_nothing(tmp_path):
     with started(*LAUNCH, "-n", 2, TRAINING, folder=tmp_path) as job:
-        (nursery,) = job.wait_until(lambda: descendants(job.process.pid))
-        job.wait_until(lambda: "libtorch" in Path(f"/proc/{nursery}/maps").read_text())
+        (forkserver,) = job.wait_until(lambda: descendants(job.process.pid))
+        job.wait_until(lambda: "libtorch" in Path(f"/proc/{forkserver}/maps").read_text())
         job.process.kill()
-        wait_until(lambda: not is_running(nursery), 5)
+        wait_until(lambda: not is_running(forkserver), 5)
         assert job.output == ""
 
 

@@ -130,17 +130,17 @@ class Saving(Core):
                 shutil.copytree(folder, target, copy_function=_copy_whole, dirs_exist_ok=True)
 
     def _save_together(self, state: StateFiles, target: Path) -> None:
-        link = loops.together()
+        comm = loops.together()
         with contextlib.ExitStack() as stack:
             made = stack.enter_context(self._new_folder(target)) if self.is_main_process else None
-            folder = link.broadcast("save_state", made)
+            folder = comm.broadcast("save_state", made)
             weights = state.run_save_hooks(folder)
             state.write_sharded(folder)
             if self.is_main_process:
                 state.write_shared(folder, weights)
             files.write_pickle(state.own(), own_file(folder, self.process_index))
-            link.barrier("save_state")
-        link.barrier("save_state")
+            comm.barrier("save_state")
+        comm.barrier("save_state")
 
     @contextlib.contextmanager
     def _new_folder(self, target: Path) -> Iterator[Path]:

@@ -21,8 +21,8 @@ from paceline.tensors.sharded import is_dtensor
 class Training(Preparing):
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         """Every process calls it. The loss is divided by the number of accumulation steps."""
-        link = loops.together()
-        if link.rank in loops.idle_ranks():
+        comm = loops.together()
+        if comm.rank in loops.idle_ranks():
             loss = loss * 0.0
         if self.deepspeed_plugin is not None:
             deepspeed_engine.backward(self._deepspeed, loss, self.sync_gradients, kwargs)
@@ -104,7 +104,7 @@ class Training(Preparing):
         chosen = self._unscaled(parameters)
         found = [parameter.grad for parameter in chosen if parameter.grad is not None]
         if any(map(is_dtensor, found)):
-            with loops.together().guarded("clip_grad_norm_"):
+            with loops.together().tracked("clip_grad_norm_"):
                 return self._clip_shards(chosen, max_norm, norm_type).to(found[0].dtype)
         if norm_type != 2 or not found or not all(gradient.is_cpu for gradient in found):
             return torch.nn.utils.clip_grad_norm_(chosen, max_norm, norm_type)

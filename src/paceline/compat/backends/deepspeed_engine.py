@@ -58,12 +58,12 @@ def start(accelerator: "Core", objects: list[Any]) -> Started:
             config["zero_optimization"] = {"stage": 0}
     if unfilled := list(_auto_keys(config)):
         raise ValueError(f'The DeepSpeed config has "auto" for {unfilled}. Give these values.')
-    link, world = loops.together(), loops.world()
+    comm, world = loops.together(), loops.world()
     deepspeed = connect(world)
     if plugin.transformer_moe_cls_names:
         names = plugin.transformer_moe_cls_names.split(",")
         deepspeed.utils.set_z3_leaf_modules(model, [name.strip() for name in names])
-    with link.guarded("DeepSpeed's start"), device_named(world.device):
+    with comm.tracked("DeepSpeed's start"), device_named(world.device):
         engine, inner, _, schedule = deepspeed.initialize(model=model, config=config, **arguments)
     if plugin.zero_stage == 3:
         fetch_idle_before(model)
@@ -166,7 +166,7 @@ def _auto_keys(section: dict[str, Any], prefix: str = "") -> Iterator[str]:
 def backward(engine: Any, loss: Tensor, ends_step: bool, options: dict[str, Any]) -> None:
     if engine is None:
         raise RuntimeError("Under DeepSpeed, prepare a model with its optimizer before backward.")
-    with loops.together().guarded("backward"):
+    with loops.together().tracked("backward"):
         engine.set_gradient_accumulation_boundary(ends_step)
         engine.backward(loss, **options)
         if ends_step:
@@ -185,5 +185,5 @@ def weights(engine: Any) -> Any:
             "ZeRO-3 gathers the weights only with stage3_gather_16bit_weights_on_model_save. Set "
             "it in the config, or pass zero3_save_16bit_model=True."
         )
-    with loops.together().guarded("get_state_dict"):
+    with loops.together().tracked("get_state_dict"):
         return engine._zero3_consolidated_16bit_state_dict()

@@ -123,15 +123,15 @@ def shard(
 
 def _complete_from_main(model: nn.Module) -> None:
     """With `cpu_ram_efficient_loading`, transformers leaves parts out on the other processes."""
-    link = loops.together()
+    comm = loops.together()
     is_empty = "meta" in _device_kinds(model)
-    _refuse_empty(link.broadcast("prepare", is_empty))
+    _refuse_empty(comm.broadcast("prepare", is_empty))
     if environment.flag("FSDP_CPU_RAM_EFFICIENT_LOADING") or any(
-        link.all_gather("prepare", is_empty)
+        comm.all_gather("prepare", is_empty)
     ):
         allocate(model, [], torch.device("cpu"))
-        with link.guarded("the sending of the main process's buffers"):
-            follow_main(link, model.buffers())  # The back end sends only those that are saved.
+        with comm.tracked("the sending of the main process's buffers"):
+            follow_main(comm, model.buffers())  # The back end sends only those that are saved.
 
 
 def follow_sharding(prepared: AcceleratedOptimizer) -> None:

@@ -80,7 +80,7 @@ class Reduction(ABC):
             self._bare_pass = contextlib.ExitStack()
             self._bare_pass.enter_context(self._reducing(True))
             torch.autograd.Variable._execution_engine.queue_callback(self._end_bare_pass)
-        is_idle = self.backend.link.rank in loops.idle_ranks()
+        is_idle = self.backend.comm.rank in loops.idle_ranks()
         return torch.zeros_like(gradient) if is_idle and gradient is not None else None
 
     def _takes_part(self) -> bool:
@@ -94,14 +94,14 @@ class Reduction(ABC):
 
     def _finish(self, factor: float, used: list[bool]) -> None:
         """A parameter that no process has used is left without a gradient."""
-        backend, link = self.backend, self.backend.link
+        backend, comm = self.backend, self.backend.comm
         pairs = zip(used, backend.parameters, strict=True)
-        with link.agreed(
+        with comm.agreed(
             "backward", any(p.requires_grad and not mine for mine, p in pairs)
         ) as gaps:
             backend.wait()
         if gaps:
-            used = list(map(any, zip(*link.all_gather("backward", used), strict=True)))
+            used = list(map(any, zip(*comm.all_gather("backward", used), strict=True)))
         backend.finish(factor, lambda: used)
 
     @abstractmethod
@@ -134,7 +134,7 @@ class Replicas(Reduction):
         yield
         self._has_unsynced |= before is None or before != self._marks()
         if self.syncs:
-            with self.backend.link.agreed("backward", self._has_unsynced) as anywhere:
+            with self.backend.comm.agreed("backward", self._has_unsynced) as anywhere:
                 pass
             if anywhere:
                 with self._averaging():
@@ -159,21 +159,21 @@ class Replicas(Reduction):
         for parameter in summed:
             parameter.grad = held.get(parameter)
         try:
-            with backend.link.guarded("the gradient reduction in backward"), backend.reducing(True):
+            with backend.comm.tracked("the gradient reduction in backward"), backend.reducing(True):
                 yield
             pairs = zip(backend.used(), backend.parameters, strict=True)
             used = [reached or parameter in held for reached, parameter in pairs]
             with _thawed(frozen_since):
-                self._finish(1 / backend.link.size if self.lends_buckets else 1, used)
+                self._finish(1 / backend.comm.size if self.lends_buckets else 1, used)
             if not self.lends_buckets:
-                _copy_out(summed, 1 / backend.link.size, held)
+                _copy_out(summed, 1 / backend.comm.size, held)
         finally:
             for parameter in held.keys() - summed:  # Frozen, with an average from before.
                 parameter.grad = held[parameter]
         self._has_unsynced, self._owed = False, frozenset()
         if self.broadcasts_buffers and (buffers := [b for _, b in saved_buffers(backend.model)]):
-            with backend.link.guarded("the sending of the main process's buffers"):
-                follow_main(backend.link, buffers)
+            with backend.comm.tracked("the sending of the main process's buffers"):
+                follow_main(backend.comm, buffers)
 
 
 class Shards(Reduction):
@@ -193,11 +193,11 @@ class Shards(Reduction):
 
     @contextlib.contextmanager
     def _reducing(self, is_only_model: bool) -> Iterator[None]:
-        backend, count = self.backend, self.backend.link.size
+        backend, count = self.backend, self.backend.comm.size
         if self.syncs:
             # The shards hold a mean and get a sum. Setting them aside would take twice the memory.
             gradients.scale(gradients.of(list(filter(is_dtensor, backend.parameters))), count)
-        with backend.link.guarded("backward"), backend.reducing(self.syncs):
+        with backend.comm.tracked("backward"), backend.reducing(self.syncs):
             yield
         if self.syncs:
             self._finish(1 / count, backend.used())

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from paceline.checkpoint.storage import commit
 from paceline.group import Group
-from paceline.group.group import link_of
+from paceline.group.group import comm_of
 
 _INCOMING = ".incoming-state"
 _STATE_FILE = re.compile(
@@ -60,13 +60,13 @@ def _bring_in(incoming: Path, target: Path) -> None:
     for old in target.iterdir():
         if not old.is_dir() and (old.name in names or _STATE_FILE.fullmatch(old.name)):
             old.unlink()
-    shutil.copytree(incoming, target, copy_function=_link, dirs_exist_ok=True)
+    shutil.copytree(incoming, target, copy_function=_hard_link, dirs_exist_ok=True)
     for path in (*(target / one.relative_to(incoming) for one in incoming.rglob("*")), target):
         commit.sync(path)
     commit.remove(incoming)
 
 
-def _link(source: str, destination: str) -> None:
+def _hard_link(source: str, destination: str) -> None:
     Path(destination).unlink(missing_ok=True)
     try:
         os.link(source, destination)
@@ -81,38 +81,38 @@ class Handover:
     """
 
     def __init__(self, group: Group) -> None:
-        self._link = link_of(group)
+        self._comm = comm_of(group)
         self._grace = _GRACE_SECONDS
         self._topic = ""
 
     def begin(self) -> None:
         """Name this save by how many calls the processes have made together."""
-        link = self._link
-        name = f"save_state/{link.ranks[0]}/{link.guard.counts['world']}"
+        comm = self._comm
+        name = f"save_state/{comm.ranks[0]}/{comm.guard.counts['world']}"
         _saves[name] += 1
         self._topic = f"{name}/{_saves[name]}"
 
     def give(self, contents: bytes) -> bool:
         """Wait until the folder is whole. False if `contents` came too late to be in it."""
-        store, connection = self._link.connection.store, self._link.connection
+        store, context = self._comm.context.store, self._comm.context
         assert store is not None
-        own = f"{self._topic}/{connection.rank}"
+        own = f"{self._topic}/{context.rank}"
         store.set(own, contents)  # type: ignore[arg-type]
-        deadline = time.monotonic() + connection.timeout
+        deadline = time.monotonic() + context.timeout
         while not store.check([f"{self._topic}/outcome"]):
             if time.monotonic() > deadline:
                 raise TimeoutError("The main process did not finish save_state, or never began it.")
-            time.sleep(_PAUSE_SECONDS * self._link.size)
+            time.sleep(_PAUSE_SECONDS * self._comm.size)
         if failure := store.get(f"{self._topic}/outcome").decode().strip():
             raise RuntimeError(f"save_state failed on the main process: {failure}")
         return not store.delete_key(own)
 
     def take(self) -> dict[int, bytes]:
         """What has been given, by rank."""
-        store = self._link.connection.store
+        store = self._comm.context.store
         if store is None:
             return {}
-        keys = {rank: f"{self._topic}/{rank}" for rank in self._link.ranks[1:]}
+        keys = {rank: f"{self._topic}/{rank}" for rank in self._comm.ranks[1:]}
         deadline = time.monotonic() + self._grace
         while keys and not store.check(list(keys.values())) and time.monotonic() < deadline:
             time.sleep(_PAUSE_SECONDS)
@@ -132,5 +132,5 @@ class Handover:
             outcome = f"{type(error).__name__}: {error}"
             raise
         finally:
-            if self._link.size > 1 and (store := self._link.connection.store) is not None:
+            if self._comm.size > 1 and (store := self._comm.context.store) is not None:
                 store.set(f"{self._topic}/outcome", outcome)

@@ -14,8 +14,8 @@ from typing import Any
 from paceline.compat.utils import environment
 from paceline.group import Group, init
 from paceline.group.bootstrap.startup import started_world
-from paceline.group.communicator import Link
-from paceline.group.group import link_of
+from paceline.group.communicator import Communicator
+from paceline.group.group import comm_of
 
 _WORD = "the end of an uneven round of batches"
 
@@ -82,9 +82,9 @@ class Loop:
 
     def _exchange_word(self, needed: bool | None) -> bool:
         self._others_wait = False
-        link = link_of(world())
-        speaker = min(set(range(link.size)) - set(self.round.repeats))
-        return bool(link.broadcast(_WORD, needed, speaker))
+        comm = comm_of(world())
+        speaker = min(set(range(comm.size)) - set(self.round.repeats))
+        return bool(comm.broadcast(_WORD, needed, speaker))
 
 
 _loops: list[Loop] = []
@@ -116,15 +116,15 @@ def world() -> Group:
     return started_world() or init(device="cpu" if environment.flag("ACCELERATE_USE_CPU") else None)
 
 
-def together() -> Link:
+def together() -> Communicator:
     """Comes before every call that all processes make, and fetches any that lack a batch."""
     for loop in _loops:
         loop.note_call()
-    return link_of(world())
+    return comm_of(world())
 
 
-def fetch_idle() -> Link:
+def fetch_idle() -> Communicator:
     """`together` for traffic that says nothing about how the body of a loop treats its batch."""
     for loop in _loops:
         loop.fetch_idle()
-    return link_of(world())
+    return comm_of(world())

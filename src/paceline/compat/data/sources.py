@@ -144,13 +144,13 @@ class OwnShare(Source):
         batches, missing = iter(self.loader), object()
         while True:
             batch = next(batches, missing)
-            link = loops.fetch_idle()
-            has_batch = link.all_gather("the next batch", batch is not missing)
+            comm = loops.fetch_idle()
+            has_batch = comm.all_gather("the next batch", batch is not missing)
             if not any(has_batch):
                 return
             idle = tuple(rank for rank, has in enumerate(has_batch) if not has)
             if idle:
-                spare = link.broadcast("the sending of a stand-in", batch, has_batch.index(True))
+                spare = comm.broadcast("the sending of a stand-in", batch, has_batch.index(True))
                 batch = spare if batch is missing else batch
             yield batch, Round(repeats=idle, stand_ins=bool(idle))
 

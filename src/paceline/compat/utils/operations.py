@@ -8,7 +8,7 @@ from torch import Tensor
 
 from paceline.compat.data import loops
 from paceline.compat.utils.structures import recursively_apply, tensors_in
-from paceline.group.communicator import Link
+from paceline.group.communicator import Communicator
 from paceline.tensors.memory import as_bytes
 
 _SMALL_BYTES = 2**16  # A CPU tensor below this travels with the structure around it.
@@ -27,10 +27,10 @@ class _Slot:
 
 def collect(what: str, value: Any) -> list[Any]:
     """Every process's `value`, by rank, but for those of processes on a stand-in batch."""
-    link = loops.together()
-    if link.size == 1:
+    comm = loops.together()
+    if comm.size == 1:
         return [value]
-    device = link.connection.device
+    device = comm.context.device
     large: list[tuple[_Slot, Tensor]] = []
     end = 0
 
@@ -45,22 +45,22 @@ def collect(what: str, value: Any) -> list[Any]:
         return slot
 
     outline = recursively_apply(set_aside, value)
-    values, ends, counts = zip(*link.all_gather(what, (outline, end, len(large))), strict=True)
+    values, ends, counts = zip(*comm.all_gather(what, (outline, end, len(large))), strict=True)
     if any(counts):
-        rows = _exchange_tensors(link, what, large, max(*ends, _ALIGNMENT))
+        rows = _exchange_tensors(comm, what, large, max(*ends, _ALIGNMENT))
         values = tuple(map(_restore, values, rows))
     idle = loops.idle_ranks()
     return [found for rank, found in enumerate(values) if rank not in idle]
 
 
 def _exchange_tensors(
-    link: Link, what: str, large: list[tuple[_Slot, Tensor]], size: int
+    comm: Communicator, what: str, large: list[tuple[_Slot, Tensor]], size: int
 ) -> Tensor:
-    message = torch.empty(size, dtype=torch.uint8, device=link.connection.device)
+    message = torch.empty(size, dtype=torch.uint8, device=comm.context.device)
     for slot, tensor in large:
         message[slot.start : slot.stop] = as_bytes(tensor.resolve_conj().contiguous())
-    with link.guarded(what):
-        return link.tensors.all_gather(message)
+    with comm.tracked(what):
+        return comm.tensors.all_gather(message)
 
 
 def _restore(outline: Any, row: Tensor) -> Any:
@@ -105,16 +105,16 @@ def gather_object(object: Any) -> Any:
 
 def broadcast(tensor: Any, from_process: int = 0) -> Any:
     """Overwrite each tensor of the structure with that process's."""
-    link = loops.together()
+    comm = loops.together()
 
     def receive(target: Tensor) -> Tensor:
-        if link.size > 1:
+        if comm.size > 1:
             # The link reaches the host and its own device, and a tensor may be on another.
-            data = target.detach().to("cpu" if target.is_cpu else link.connection.device)
+            data = target.detach().to("cpu" if target.is_cpu else comm.context.device)
             data = data.contiguous()
             what = f"broadcast of shape {tuple(data.shape)}, {data.dtype}, on {data.device.type}"
-            with link.agreed(what):
-                (link.host if data.is_cpu else link.tensors).broadcast(data, from_process)
+            with comm.agreed(what):
+                (comm.host if data.is_cpu else comm.tensors).broadcast(data, from_process)
             if data.device != target.device or not target.is_contiguous():
                 target.detach().copy_(data)
         return target
@@ -123,8 +123,8 @@ def broadcast(tensor: Any, from_process: int = 0) -> Any:
 
 
 def broadcast_object_list(object_list: list[Any], from_process: int = 0) -> list[Any]:
-    link = loops.together()
-    object_list[:] = link.broadcast("broadcast_object_list", list(object_list), from_process)
+    comm = loops.together()
+    object_list[:] = comm.broadcast("broadcast_object_list", list(object_list), from_process)
     return object_list
 
 
@@ -135,12 +135,12 @@ def reduce(tensor: Any, reduction: str = "mean", scale: float = 1.0) -> Any:
     """
     if reduction not in ("sum", "mean", "max", "none"):
         raise ValueError(f"reduction={reduction!r}: use 'sum', 'mean', 'max' or 'none'.")
-    link, world = loops.together(), loops.world()
+    comm, world = loops.together(), loops.world()
     idle = loops.idle_ranks()
 
     def combine(value: Tensor) -> Tensor:
         result = value.clone()  # A loss stays attached to this process's graph.
-        if link.size == 1:
+        if comm.size == 1:
             return result
         if idle:
             shares = torch.stack(collect(f"reduce({reduction!r})", value.detach()))
@@ -149,9 +149,9 @@ def reduce(tensor: Any, reduction: str = "mean", scale: float = 1.0) -> Any:
             op: Any = "max" if reduction == "max" else "sum"
             total = world.reduce(value.reshape(-1), op).view(value.shape)
         if reduction == "mean" and not (value.is_floating_point() or value.is_complex()):
-            return total / (link.size - len(idle))
+            return total / (comm.size - len(idle))
         result.detach().copy_(total)
-        return result / (link.size - len(idle)) if reduction == "mean" else result
+        return result / (comm.size - len(idle)) if reduction == "mean" else result
 
     return recursively_apply(combine, tensor, error_on_other_type=True)
 

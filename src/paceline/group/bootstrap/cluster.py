@@ -24,7 +24,7 @@ _HOST = rf"(?:[^\s,\[\]]|\[{_RANGE}(?:,{_RANGE})*\])+"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Placement:
+class ClusterEnvironment:
     launcher: str
     rank: int
     size: int
@@ -35,11 +35,11 @@ class Placement:
     job: str = ""  # The scheduler's name for the job, where it has one.
 
 
-def find_placement() -> Placement | None:
+def detect_cluster() -> ClusterEnvironment | None:
     """None under a plain `python`. The innermost launcher wins: torchrun's, MPI's, SLURM's."""
     if _get("RANK"):
         return _from_torchrun()
-    found = scheduler_placement()
+    found = scheduler_cluster()
     if _get("WORLD_SIZE"):  # Batch scripts often export it beside the scheduler's own.
         size = _number("WORLD_SIZE", least=1)
         if found is None and size > 1:
@@ -52,7 +52,7 @@ def find_placement() -> Placement | None:
     return found
 
 
-def scheduler_placement() -> Placement | None:
+def scheduler_cluster() -> ClusterEnvironment | None:
     """This process's place among those that `mpirun` or `srun` started."""
     for rank, size, local_size in _MPI_VARIABLES:
         # srun sets the PMI_ variables too, and says more itself.
@@ -90,14 +90,14 @@ def first_host(name: str) -> str:
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", match[1])
 
 
-def _from_torchrun() -> Placement:
+def _from_torchrun() -> ClusterEnvironment:
     _require("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
     rank, size = _rank_and_size("RANK", "WORLD_SIZE")
     if _get("LOCAL_RANK") and _get("LOCAL_WORLD_SIZE"):
         _rank_and_size("LOCAL_RANK", "LOCAL_WORLD_SIZE")
         _number("LOCAL_WORLD_SIZE", least=1, most=size, because=f"WORLD_SIZE={size}")
     has_agent = _get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    return Placement(
+    return ClusterEnvironment(
         launcher="paceline launch or torchrun" if has_agent else "RANK and WORLD_SIZE",
         rank=rank,
         size=size,
@@ -108,7 +108,7 @@ def _from_torchrun() -> Placement:
     )
 
 
-def _from_mpi(rank_name: str, size_name: str, local_size_name: str) -> Placement:
+def _from_mpi(rank_name: str, size_name: str, local_size_name: str) -> ClusterEnvironment:
     rank, size = _rank_and_size(rank_name, size_name)
     local_size = 1
     if _get(local_size_name):
@@ -135,7 +135,7 @@ def _is_srun_task() -> bool:
     return not is_at_terminal or _get("SLURM_TASK_PID") == str(os.getpid())
 
 
-def _from_slurm() -> Placement:
+def _from_slurm() -> ClusterEnvironment:
     rank, size = _rank_and_size("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
     _require("SLURM_STEP_ID", "SLURM_JOB_ID", "SLURM_STEP_NUM_NODES", "SLURM_STEP_NODELIST")
     address = LOOPBACK
@@ -146,7 +146,7 @@ def _from_slurm() -> Placement:
     )
 
 
-def _scheduled(launcher: str, rank: int, size: int, address: str, job: str) -> Placement:
+def _scheduled(launcher: str, rank: int, size: int, address: str, job: str) -> ClusterEnvironment:
     port = DEFAULT_PORT
     if size == 1:
         port = 0  # Nobody has to find it.
@@ -154,7 +154,7 @@ def _scheduled(launcher: str, rank: int, size: int, address: str, job: str) -> P
         port = _number("MASTER_PORT", least=1, most=65535)
     elif job:
         port = _DERIVED_PORTS[zlib.crc32(job.encode()) % len(_DERIVED_PORTS)]
-    return Placement(
+    return ClusterEnvironment(
         launcher=launcher,
         rank=rank,
         size=size,

@@ -13,18 +13,18 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from paceline.group.bootstrap import network
-from paceline.group.bootstrap.cluster import Placement, use_interface
+from paceline.group.bootstrap.cluster import ClusterEnvironment, use_interface
 from paceline.group.monitor.diagnosis import processes
 
 _ALL_HERE = "all here"
 _servers: list[dist.Store] = []  # A store's server stops when it is collected.
 
 
-def open_store(placement: Placement, timeout: float) -> dist.Store:
+def open_store(cluster: ClusterEnvironment, timeout: float) -> dist.Store:
     """A store of this start's own, once every process of the job has come."""
-    address, port = placement.address, placement.port
+    address, port = cluster.address, cluster.port
     use_interface(network.interface_towards(address), one_machine=network.is_loopback(address))
-    if placement.hosts_store:
+    if cluster.hosts_store:
         try:
             _servers.append(server := network.serve_store(address, port))
         except OSError as error:
@@ -37,16 +37,16 @@ def open_store(placement: Placement, timeout: float) -> dist.Store:
         connected = network.connect_store(address, port, timeout)
     except TimeoutError as error:
         raise TimeoutError(
-            f"Process {placement.rank} could not reach process 0 or its launcher in {timeout:g} s "
+            f"Process {cluster.rank} could not reach process 0 or its launcher in {timeout:g} s "
             f"({error}). Check MASTER_ADDR and MASTER_PORT, and that it has started."
         ) from None
     connected.set_timeout(timedelta(seconds=timeout))
-    store = dist.PrefixStore(f"paceline/{placement.job}", connected)
-    return (_host_meeting if placement.rank == 0 else _join_meeting)(store, placement, timeout)
+    store = dist.PrefixStore(f"paceline/{cluster.job}", connected)
+    return (_host_meeting if cluster.rank == 0 else _join_meeting)(store, cluster, timeout)
 
 
-def _host_meeting(store: dist.Store, placement: Placement, timeout: float) -> dist.Store:
-    size, number = placement.size, store.add("meetings", 1)
+def _host_meeting(store: dist.Store, cluster: ClusterEnvironment, timeout: float) -> dist.Store:
+    size, number = cluster.size, store.add("meetings", 1)
     meeting = _meeting(store, number)
     meeting.set("size", str(size))
     for _ in _polls(timeout, 1):
@@ -55,39 +55,39 @@ def _host_meeting(store: dist.Store, placement: Placement, timeout: float) -> di
             meeting.set("objection", _clash(0))
         if meeting.check(["objection"]):
             meeting.set("verdict", words := meeting.get("objection").decode())
-            if placement.hosts_store:
+            if cluster.hosts_store:
                 time.sleep(0.5)  # For the others to read it.
             raise ValueError(words)
         if meeting.add("seated", 0) == size - 1:
             meeting.set("verdict", _ALL_HERE)
             return meeting
-    raise _too_late(meeting, placement, timeout)
+    raise _too_late(meeting, cluster, timeout)
 
 
-def _join_meeting(store: dist.Store, placement: Placement, timeout: float) -> dist.Store:
+def _join_meeting(store: dist.Store, cluster: ClusterEnvironment, timeout: float) -> dist.Store:
     number, meeting, is_seated = 0, None, False
-    for _ in _polls(timeout, placement.size):
+    for _ in _polls(timeout, cluster.size):
         if (newest := store.add("meetings", 0)) != number:
             if _meeting(store, newest).check(["size"]):
                 number, meeting = newest, _meeting(store, newest)
-                is_seated = _sit_down(meeting, placement)
+                is_seated = _sit_down(meeting, cluster)
         elif meeting is not None and meeting.check(["verdict"]):
             if (verdict := meeting.get("verdict").decode()) != _ALL_HERE:
                 raise ValueError(verdict)
             if is_seated:
                 return meeting
-    raise _too_late(meeting if is_seated else None, placement, timeout)
+    raise _too_late(meeting if is_seated else None, cluster, timeout)
 
 
-def _sit_down(meeting: dist.Store, placement: Placement) -> bool:
+def _sit_down(meeting: dist.Store, cluster: ClusterEnvironment) -> bool:
     """An objection to an old meeting is harmless: nobody is left to rule on it."""
-    if (size := int(meeting.get("size"))) != placement.size:
+    if (size := int(meeting.get("size"))) != cluster.size:
         objection = (
-            f"Process 0 was told that the job has {size} processes, and process {placement.rank} "
-            f"that it has {placement.size}. Give them all the same WORLD_SIZE."
+            f"Process 0 was told that the job has {size} processes, and process {cluster.rank} "
+            f"that it has {cluster.size}. Give them all the same WORLD_SIZE."
         )
-    elif meeting.add(f"seat/{placement.rank}", 1) > 1:
-        objection = _clash(placement.rank)
+    elif meeting.add(f"seat/{cluster.rank}", 1) > 1:
+        objection = _clash(cluster.rank)
     else:
         meeting.add("seated", 1)
         return True
@@ -113,10 +113,12 @@ def _clash(rank: int) -> str:
     )
 
 
-def _too_late(meeting: dist.Store | None, placement: Placement, timeout: float) -> TimeoutError:
-    seats = range(1, placement.size)
+def _too_late(
+    meeting: dist.Store | None, cluster: ClusterEnvironment, timeout: float
+) -> TimeoutError:
+    seats = range(1, cluster.size)
     missing = meeting and [rank for rank in seats if not meeting.check([f"seat/{rank}"])]
     return TimeoutError(
-        f"{processes(missing or [0])} of {placement.size} did not call paceline.init() within "
+        f"{processes(missing or [0])} of {cluster.size} did not call paceline.init() within "
         f"{timeout:g} s. Check that all have started and call it, or pass a longer timeout."
     )

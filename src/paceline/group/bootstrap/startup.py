@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 
 from paceline.group import devices
-from paceline.group.bootstrap.cluster import find_placement, launcher_machine
+from paceline.group.bootstrap.cluster import detect_cluster, launcher_machine
 from paceline.group.bootstrap.rendezvous import open_store
-from paceline.group.context import Connection
-from paceline.group.group import Group, link_of
+from paceline.group.context import DistributedContext
+from paceline.group.group import Group, comm_of
 from paceline.group.subgroups import build_world
 from paceline.group.transport.base import TRANSPORT_GRACE
 
@@ -45,7 +45,7 @@ def init(
     if _world is None:
         _world = _start(device, backend, float(timeout))
     else:
-        _refuse_conflicts(link_of(_world).connection, device, backend, timeout)
+        _refuse_conflicts(comm_of(_world).context, device, backend, timeout)
     return _world
 
 
@@ -65,13 +65,13 @@ def _start(device: str | torch.device | None, backend: str | None, timeout: floa
         rank, size, machine = dist.get_rank(), dist.get_world_size(), launcher_machine()
         kind = devices.device_kind(device, size)
         store, hosts_store = dist.distributed_c10d._get_default_store(), rank == 0
-    elif placement := find_placement():
-        rank, size, machine = placement.rank, placement.size, placement.machine
+    elif cluster := detect_cluster():
+        rank, size, machine = cluster.rank, cluster.size, cluster.machine
         kind = devices.device_kind(device, size)
-        store, hosts_store = open_store(placement, timeout), placement.hosts_store
+        store, hosts_store = open_store(cluster, timeout), cluster.hosts_store
     else:
         chosen = devices.claim_device(devices.device_kind(device, 1), 0)
-        return build_world(Connection(chosen, backend, timeout), [[0]])
+        return build_world(DistributedContext(chosen, backend, timeout), [[0]])
 
     own_store = dist.PrefixStore("paceline", store)
     names = _exchange(own_store, "machine", f"{socket.gethostname()}/{machine}", rank, size)
@@ -83,19 +83,19 @@ def _start(device: str | torch.device | None, backend: str | None, timeout: floa
         in_use = _exchange(own_store, "device", str(devices.index_in_use(kind)), rank, size)
         index = index if set(in_use) == {"0"} else int(in_use[rank])
     chosen = devices.claim_device(kind, index)
-    connection = Connection(chosen, backend, timeout, own_store, rank, size)
-    if "nccl" in connection.backend and (identity := devices.hardware_id(chosen)):
+    context = DistributedContext(chosen, backend, timeout, own_store, rank, size)
+    if "nccl" in context.backend and (identity := devices.hardware_id(chosen)):
         _refuse_shared_gpus(_exchange(own_store, "gpu", identity, rank, size))
     if not adopted:
         dist.init_process_group(
-            connection.backend,
+            context.backend,
             store=store,
             rank=rank,
             world_size=size,
             timeout=timedelta(seconds=timeout + TRANSPORT_GRACE),
         )
-    world = build_world(connection, list(machines.values()))
-    connection.watch(hosts_store=hosts_store, owns_default_group=not adopted)
+    world = build_world(context, list(machines.values()))
+    context.watch(hosts_store=hosts_store, owns_default_group=not adopted)
     return world
 
 
@@ -145,13 +145,16 @@ def _refuse_other_backend(asked: str | None, running: str) -> None:
 
 
 def _refuse_conflicts(
-    connection: Connection, device: str | torch.device | None, backend: str | None, timeout: float
+    context: DistributedContext,
+    device: str | torch.device | None,
+    backend: str | None,
+    timeout: float,
 ) -> None:
-    _refuse_other_backend(backend, connection.backend)
+    _refuse_other_backend(backend, context.backend)
     fix = "Leave it out, or pass it to the first paceline.init()."
     if device is not None:
-        asked, running = torch.device(device), connection.device
+        asked, running = torch.device(device), context.device
         if asked.type != running.type or asked.index not in (None, running.index or 0):
             raise ValueError(f"device={device!r}, but this process already uses {running}. {fix}")
-    if timeout is not _TIMEOUT and timeout != connection.timeout:
-        raise ValueError(f"timeout={timeout!r}, but it is already {connection.timeout:g}. {fix}")
+    if timeout is not _TIMEOUT and timeout != context.timeout:
+        raise ValueError(f"timeout={timeout!r}, but it is already {context.timeout:g}. {fix}")

@@ -14,10 +14,10 @@ _MOST_LINES = 12
 
 
 @dataclass(frozen=True, kw_only=True)
-class Account:
+class RankStatus:
     """Where one process was when it was asked."""
 
-    roll: int = 0  # The roll call that this answers.
+    poll: int = 0  # The roll call that this answers.
     counts: dict[str, int] = field(default_factory=dict)
     history: list[Call] = field(default_factory=list)
     call: Call | None = None
@@ -38,37 +38,37 @@ class Account:
         return cls(**fields)
 
 
-Accounts = Mapping[int, Account]
+Statuses = Mapping[int, RankStatus]
 
 
-def find_fault(accounts: Accounts, silent: Iterable[int] = ()) -> str | None:
+def find_fault(statuses: Statuses, silent: Iterable[int] = ()) -> str | None:
     """What makes the job certain to hang, if anything does; `silent` processes did not answer."""
-    if differing := _differing_calls(accounts):
+    if differing := _differing_calls(statuses):
         return describe_calls(differing)
-    waits = _waits(accounts)
-    if gone := {rank for late in waits.values() for rank in late if accounts[rank].exit}:
-        return f"{processes(gone)} exited while others still wait.\n{whereabouts(accounts)}"
-    if _is_circular(waits, accounts):
-        return f"The processes wait for each other.\n{whereabouts(accounts)}\n{RULE}"
-    if any(account.lost_contact for account in accounts.values()):
-        crashed = [rank for rank, account in accounts.items() if account.exit]
+    waits = _waits(statuses)
+    if gone := {rank for late in waits.values() for rank in late if statuses[rank].exit}:
+        return f"{processes(gone)} exited while others still wait.\n{whereabouts(statuses)}"
+    if _is_circular(waits, statuses):
+        return f"The processes wait for each other.\n{whereabouts(statuses)}\n{RULE}"
+    if any(status.lost_contact for status in statuses.values()):
+        crashed = [rank for rank, status in statuses.items() if status.exit]
         if lost := list(silent) or crashed:
-            return f"{processes(lost)} ended or cannot be reached.\n{whereabouts(accounts)}"
+            return f"{processes(lost)} ended or cannot be reached.\n{whereabouts(statuses)}"
     return None
 
 
-def describe_wait(accounts: Accounts, silent: Iterable[int]) -> tuple[float, str] | None:
+def describe_wait(statuses: Statuses, silent: Iterable[int]) -> tuple[float, str] | None:
     """The longest wait for a process that is behind, in seconds and in words."""
-    waits, late, longest = _waits(accounts), set(silent), 0.0
+    waits, late, longest = _waits(statuses), set(silent), 0.0
     unanswered = bool(late)
-    for account in accounts.values():
-        behind = waits[account.call[:2]] if account.call else []
-        if behind or (account.call and unanswered):
+    for status in statuses.values():
+        behind = waits[status.call[:2]] if status.call else []
+        if behind or (status.call and unanswered):
             late.update(behind)
-            longest = max(longest, account.waited)
+            longest = max(longest, status.waited)
     if not longest:
         return None
-    lines = whereabouts(accounts, dict.fromkeys(silent, "no answer"))
+    lines = whereabouts(statuses, dict.fromkeys(silent, "no answer"))
     return longest, f"Waited {longest:.0f} s for {processes(late).lower()}.\n{lines}"
 
 
@@ -77,8 +77,8 @@ def describe_calls(calls: Mapping[int, Call], advice: str = RULE) -> str:
     return f"The processes are out of step.\n{lines}\n{advice}"
 
 
-def whereabouts(accounts: Accounts, others: Mapping[int, str] | None = None) -> str:
-    return _grouped({rank: _doing(found) for rank, found in accounts.items()} | dict(others or {}))
+def whereabouts(statuses: Statuses, others: Mapping[int, str] | None = None) -> str:
+    return _grouped({rank: _doing(found) for rank, found in statuses.items()} | dict(others or {}))
 
 
 def processes(ranks: Iterable[int]) -> str:
@@ -102,14 +102,14 @@ def _unspan(text: str) -> list[int]:
     return [rank for run in runs for rank in range(int(run[0]), int(run[-1]) + 1)]
 
 
-def _doing(account: Account) -> str:
-    if account.exit:
-        last = account.history[-1] if account.history else None
-        return account.exit + (f"; the last call was {last.what} at {last.where}" if last else "")
-    if account.call is None:
-        return f"at {account.where}"
-    inside = "" if account.where == account.call.where else f" (now at {account.where})"
-    return f"in {account.call.what} at {account.call.where}{inside}"
+def _doing(status: RankStatus) -> str:
+    if status.exit:
+        last = status.history[-1] if status.history else None
+        return status.exit + (f"; the last call was {last.what} at {last.where}" if last else "")
+    if status.call is None:
+        return f"at {status.where}"
+    inside = "" if status.where == status.call.where else f" (now at {status.where})"
+    return f"in {status.call.what} at {status.call.where}{inside}"
 
 
 def _grouped(lines: Mapping[int, str]) -> str:
@@ -122,11 +122,11 @@ def _grouped(lines: Mapping[int, str]) -> str:
     return "\n".join(shown)
 
 
-def _differing_calls(accounts: Accounts) -> dict[int, Call] | None:
+def _differing_calls(statuses: Statuses) -> dict[int, Call] | None:
     """The earliest call of a group that its members made differently."""
     by_turn: dict[tuple[int, str], dict[int, Call]] = defaultdict(dict)
-    for rank, account in accounts.items():
-        for call in account.history:
+    for rank, status in statuses.items():
+        for call in status.history:
             by_turn[call.number, call.group][rank] = call
     for turn in sorted(by_turn):
         if len({call.what for call in by_turn[turn].values()}) > 1:
@@ -134,20 +134,20 @@ def _differing_calls(accounts: Accounts) -> dict[int, Call] | None:
     return None
 
 
-def _waits(accounts: Accounts) -> dict[tuple[str, int], list[int]]:
+def _waits(statuses: Statuses) -> dict[tuple[str, int], list[int]]:
     """For each call that someone is in, the members that have not reached it."""
     waits = {}
-    for account in accounts.values():
-        if account.call is not None and (turn := account.call[:2]) not in waits:
+    for status in statuses.values():
+        if status.call is not None and (turn := status.call[:2]) not in waits:
             group, number = turn
-            members = (rank for rank in _unspan(account.members) if rank in accounts)
-            waits[turn] = [rank for rank in members if accounts[rank].counts.get(group, 0) < number]
+            members = (rank for rank in _unspan(status.members) if rank in statuses)
+            waits[turn] = [rank for rank in members if statuses[rank].counts.get(group, 0) < number]
     return waits
 
 
-def _is_circular(waits: Mapping[tuple[str, int], list[int]], accounts: Accounts) -> bool:
+def _is_circular(waits: Mapping[tuple[str, int], list[int]], statuses: Statuses) -> bool:
     graph = {
-        turn: {call[:2] for rank in late if (call := accounts[rank].call)}
+        turn: {call[:2] for rank in late if (call := statuses[rank].call)}
         for turn, late in waits.items()
     }
     try:

@@ -36,7 +36,7 @@ class Call(NamedTuple):
     where: str
 
 
-class Guard:
+class FlightRecorder:
     def __init__(self, rank: int) -> None:
         self.rank = rank
         self.groups: dict[str, list[int]] = {}
@@ -81,17 +81,17 @@ class Guard:
             del self.open_calls[depth:]
 
 
-class Guarded:
+class TrackedCall:
     """The span of one call, in which this process may have to wait for others."""
 
-    __slots__ = ("_call", "_guard")
+    __slots__ = ("_call", "_recorder")
 
-    def __init__(self, guard: Guard, group: str, what: str) -> None:
-        self._guard = guard
-        self._call = guard.record(group, what)
+    def __init__(self, recorder: FlightRecorder, group: str, what: str) -> None:
+        self._recorder = recorder
+        self._call = recorder.record(group, what)
 
     def __enter__(self) -> Call:
-        self._guard.open_calls.append(self._call)
+        self._recorder.open_calls.append(self._call)
         return self._call
 
     def __exit__(
@@ -100,15 +100,15 @@ class Guarded:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        guard = self._guard
+        recorder = self._recorder
         try:
             if error is not None and is_transport_error(error):
-                guard.investigate()
-                if guard.failure is not None:
-                    raise guard.failure from None
+                recorder.investigate()
+                if recorder.failure is not None:
+                    raise recorder.failure from None
         finally:
-            guard.open_calls.pop()
-            guard.last_progress = time.monotonic()
+            recorder.open_calls.pop()
+            recorder.last_progress = time.monotonic()
 
 
 def user_line(frame: FrameType | None) -> str:

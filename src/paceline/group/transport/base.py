@@ -23,12 +23,12 @@ _UNUSED_TAG = 0x70616365
 _TORCH_OPS = {"sum": dist.ReduceOp.SUM, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
 
 
-class ChannelError(RuntimeError):
+class TransportError(RuntimeError):
     """A peer is gone, or is doing something else."""
 
 
 @dataclass(frozen=True)
-class SumBuffer:
+class AllReduceBuffer:
     """A tensor that is summed over the processes again and again, in place."""
 
     tensor: Tensor
@@ -36,7 +36,7 @@ class SumBuffer:
     start_sum: Callable[[], Wait]  # Sums in the background; call what it returns to wait.
 
 
-class Channel(ABC):
+class Transport(ABC):
     """Every member makes the same calls in the same order, on contiguous tensors of one shape."""
 
     rank: int
@@ -53,7 +53,7 @@ class Channel(ABC):
         """The members' one-dimensional tensors, as rows."""
 
     @abstractmethod
-    def allocate(self, count: int, dtype: torch.dtype) -> SumBuffer:
+    def allocate(self, count: int, dtype: torch.dtype) -> AllReduceBuffer:
         """`count` zeros on the device, wherever this channel sums them fastest."""
 
     @abstractmethod
@@ -64,7 +64,7 @@ class Channel(ABC):
     def close(self) -> None: ...
 
 
-class TorchChannel(Channel):
+class TorchTransport(Transport):
     """On NCCL, a call orders the current stream after the collective and does not block."""
 
     def __init__(self, process_group: Any, device: torch.device) -> None:
@@ -86,9 +86,9 @@ class TorchChannel(Channel):
         self._group.allgather([list(rows)], [tensor]).wait()
         return rows
 
-    def allocate(self, count: int, dtype: torch.dtype) -> SumBuffer:
+    def allocate(self, count: int, dtype: torch.dtype) -> AllReduceBuffer:
         tensor = torch.zeros(count, dtype=dtype, device=self._device)
-        return SumBuffer(
+        return AllReduceBuffer(
             tensor, lambda: self.all_reduce(tensor), lambda: self._start_reduce(tensor, "sum")
         )
 
@@ -109,7 +109,7 @@ class TorchChannel(Channel):
 
 def is_transport_error(error: BaseException) -> bool:
     """gloo raises plain RuntimeErrors, which only their text tells from the user's."""
-    if isinstance(error, ChannelError | dist.DistError):
+    if isinstance(error, TransportError | dist.DistError):
         return True
     marks = ("gloo/transport", "Application timeout caused pair closure")
     return type(error) is RuntimeError and any(mark in str(error) for mark in marks)

@@ -17,7 +17,7 @@ from datetime import timedelta
 import torch
 from torch import Tensor
 
-from paceline.group.transport.base import Channel, Op, SumBuffer, Wait
+from paceline.group.transport.base import AllReduceBuffer, Op, Transport, Wait
 from paceline.group.transport.signals import Signals
 from paceline.tensors.memory import as_bytes
 
@@ -33,7 +33,9 @@ _COMBINE: dict[Op, Callable[..., Tensor]] = {
 }
 
 
-def open_shared_channel(setup: Channel, fallback: Channel, timeout: timedelta) -> Channel | None:
+def open_shared_memory(
+    setup: Transport, fallback: Transport, timeout: timedelta
+) -> Transport | None:
     """All members call it, and all get None if any of them cannot share memory with the others."""
 
     def all_can(can: bool) -> bool:
@@ -49,15 +51,15 @@ def open_shared_channel(setup: Channel, fallback: Channel, timeout: timedelta) -
     if all(all_can(stage()) for stage in (signals.listen, signals.connect, signals.accept)):
         windows = _share(signals, 2 * setup.size * _WINDOW_BYTES)
         if all_can(windows is not None) and windows is not None:
-            return SharedChannel(signals, windows.view(2, setup.size, -1), fallback)
+            return SharedMemoryTransport(signals, windows.view(2, setup.size, -1), fallback)
     signals.close()
     return None
 
 
-class SharedChannel(Channel):
+class SharedMemoryTransport(Transport):
     """Sums are taken in rank order, so a restart repeats them bit for bit."""
 
-    def __init__(self, signals: Signals, windows: Tensor, fallback: Channel) -> None:
+    def __init__(self, signals: Signals, windows: Tensor, fallback: Transport) -> None:
         self.rank = signals.rank
         self.size = signals.size
         self._signals = signals
@@ -89,7 +91,7 @@ class SharedChannel(Channel):
             start += len(piece)
         return gathered
 
-    def allocate(self, count: int, dtype: torch.dtype) -> SumBuffer:
+    def allocate(self, count: int, dtype: torch.dtype) -> AllReduceBuffer:
         self._finish_background()
         stride = -(-max(1, count) * dtype.itemsize // mmap.PAGESIZE) * mmap.PAGESIZE
         memory = _share(self._signals, self.size * stride)
@@ -117,7 +119,7 @@ class SharedChannel(Channel):
             self._background = self._worker.submit(self._sum_in_place, pieces, count, False)
             return self._background.result
 
-        return SumBuffer(own, sum_now, start_sum)
+        return AllReduceBuffer(own, sum_now, start_sum)
 
     def abort(self) -> None:
         self._signals.abort()

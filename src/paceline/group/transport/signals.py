@@ -8,7 +8,7 @@ import time
 from datetime import timedelta
 from weakref import WeakSet
 
-from paceline.group.transport.base import ChannelError
+from paceline.group.transport.base import TransportError
 
 _TOKEN = struct.Struct("q")
 _CREDENTIALS = struct.Struct("iII")
@@ -73,9 +73,9 @@ class Signals:
                 ahead.send(token, socket.MSG_NOSIGNAL)
                 answer = _poll(behind) if may_spin and self._has_own_core else None
                 if (behind.recv(_TOKEN.size) if answer is None else answer) != token:
-                    raise ChannelError("A process on this machine has left, or is out of step.")
+                    raise TransportError("A process on this machine has left, or is out of step.")
         except OSError as error:
-            raise ChannelError("A process on this machine has left.") from error
+            raise TransportError("A process on this machine has left.") from error
 
     def pass_on(self, descriptor: int | None) -> int | None:
         """Hand the first process's file descriptor, or its lack of one, to all."""
@@ -85,7 +85,7 @@ class Signals:
             if self.rank < self.size - 1:
                 socket.send_fds(self._ahead[0], [b"."], [] if descriptor is None else [descriptor])
         except OSError as error:
-            raise ChannelError("A process on this machine has left.") from error
+            raise TransportError("A process on this machine has left.") from error
         return descriptor
 
     def abort(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from paceline.group.communicator import Link
+from paceline.group.communicator import Communicator
 from paceline.model.loading.files import Stored, stored_tensors
 from paceline.model.loading.naming import sources_by_key
 from paceline.model.meta_init import listed
@@ -24,7 +24,11 @@ class Unmatched(NamedTuple):
 
 
 def load_weights(
-    link: Link, model: nn.Module, state: dict[str, Any], path: str | os.PathLike[str], strict: bool
+    comm: Communicator,
+    model: nn.Module,
+    state: dict[str, Any],
+    path: str | os.PathLike[str],
+    strict: bool,
 ) -> Unmatched:
     """Fill the live tensors in `state`. If the files fit on one process only, none changes."""
     targets = {key: value for key, value in state.items() if isinstance(value, Tensor | Pieces)}
@@ -33,15 +37,15 @@ def load_weights(
         sources, unmatched = _plan(model, targets, path, strict)
     except (OSError, ValueError, TypeError) as error:
         fault = error
-    faults = link.all_gather("load_weights", fault and (type(fault), str(fault)))
+    faults = comm.all_gather("load_weights", fault and (type(fault), str(fault)))
     if fault is not None:
         raise fault
-    for rank, found in zip(link.ranks, faults, strict=True):
+    for rank, found in zip(comm.ranks, faults, strict=True):
         if found:
             raise found[0](f"On process {rank}: {found[1]}")
     for key, source in sources.items():
         fill(targets[key], source.read())
-    link.barrier("the end of load_weights")  # So that the files may then be replaced.
+    comm.barrier("the end of load_weights")  # So that the files may then be replaced.
     return unmatched
 
 

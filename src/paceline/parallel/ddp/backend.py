@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from paceline.group.transport.base import SumBuffer
+from paceline.group.transport.base import AllReduceBuffer
 from paceline.model.placement import place, start_from_main
 from paceline.optim import gradients
 from paceline.optim.optimizers import choose_fastest, sparse_parameters
@@ -28,18 +28,18 @@ class Replicated(Backend):
         self._bucket_bytes = strategy.bucket_mb * 2**20
         self._compression = strategy.compression
         # Processes that disagreed on these would send messages of different sizes.
-        self.link.barrier(
+        self.comm.barrier(
             f"Engine with bucket_mb={strategy.bucket_mb:g}, compression={strategy.compression!r}, "
             f"shard_optimizer={strategy.shard_optimizer}, sync_each_batch={self.sync_each_batch}"
         )
         place(setup.model, setup.optimizers, self.device)
-        start_from_main(self.link, setup.model)
+        start_from_main(self.comm, setup.model)
         self.parameters = list(setup.model.parameters())
         for optimizer in setup.optimizers:
             choose_fastest(optimizer, setup.model)
         self._sparse = {id(parameter) for parameter in sparse_parameters(setup.model)}
         # Made at the first backward, so that a model that is only run holds no gradient memory.
-        self._reducer = Reducer(self.link, [], self._bucket_bytes, self._allocate)
+        self._reducer = Reducer(self.comm, [], self._bucket_bytes, self._allocate)
         self._bucketed: list[bool] = []
         self._frozen: list[nn.Parameter] = []
 
@@ -50,7 +50,7 @@ class Replicated(Backend):
         bucketed = [p.requires_grad and id(p) not in self._sparse for p in self.parameters]
         if bucketed != self._bucketed:
             chosen = [p for p, wanted in zip(self.parameters, bucketed, strict=True) if wanted]
-            self._reducer = Reducer(self.link, chosen, self._bucket_bytes, self._allocate)
+            self._reducer = Reducer(self.comm, chosen, self._bucket_bytes, self._allocate)
             self._bucketed = bucketed
             self._frozen = [
                 p for p in self.parameters if not (p.requires_grad or id(p) in self._sparse)
@@ -84,16 +84,16 @@ class Replicated(Backend):
             largest = mine.nan_to_num(math.inf, math.inf)
         else:
             largest = torch.tensor(math.inf if math.isnan(mine) else mine, dtype=torch.float64)
-        self.link.tensors.all_reduce(largest, "max")
+        self.comm.tensors.all_reduce(largest, "max")
         return largest if isinstance(mine, Tensor) else largest.item()
 
     def scale_gradients(self, factor: Number) -> None:
         gradients.scale(self._stored(), factor)
 
-    def _allocate(self, count: int, dtype: torch.dtype) -> SumBuffer:
+    def _allocate(self, count: int, dtype: torch.dtype) -> AllReduceBuffer:
         if self._compression is None:
-            return self.link.tensors.allocate(count, dtype)
-        return allocate_compressed(self.link.tensors, self._compression, count, dtype)
+            return self.comm.tensors.allocate(count, dtype)
+        return allocate_compressed(self.comm.tensors, self._compression, count, dtype)
 
     def _stored(self) -> list[Tensor]:
         buckets = self._reducer.buckets
@@ -105,7 +105,7 @@ class Replicated(Backend):
         mine = parameter.grad
         if mine is not None:
             mine = mine.coalesce() if mine.is_sparse else mine
-        found = [one for one in self.link.all_gather("sparse gradients", mine) if one is not None]
+        found = [one for one in self.comm.all_gather("sparse gradients", mine) if one is not None]
         if found:
             found.sort(key=lambda gradient: gradient.is_sparse)  # Sparse plus dense is refused.
             parameter.grad = sum(found[1:], found[0])

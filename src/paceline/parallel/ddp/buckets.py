@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from paceline.group.transport.base import SumBuffer
+from paceline.group.transport.base import AllReduceBuffer
 from paceline.tensors.memory import is_dense
 
-Allocate = Callable[[int, torch.dtype], SumBuffer]
+Allocate = Callable[[int, torch.dtype], AllReduceBuffer]
 
 _ALIGNMENT = 16  # Elements. Fused optimizers are slower on a gradient that is not aligned.
 

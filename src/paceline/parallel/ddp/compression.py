@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import nn
 
-from paceline.group.transport.base import Channel, SumBuffer, Wait
+from paceline.group.transport.base import AllReduceBuffer, Transport, Wait
 
 Compression = Literal["bf16", "fp16"]
 
@@ -23,12 +23,12 @@ def check_compressible(compression: Compression, model: nn.Module) -> None:
 
 
 def allocate_compressed(
-    channel: Channel, compression: Compression, count: int, dtype: torch.dtype
-) -> SumBuffer:
+    transport: Transport, compression: Compression, count: int, dtype: torch.dtype
+) -> AllReduceBuffer:
     """Each process's gradient is already its part of a mean, so the sum needs no extra range."""
     if dtype not in _WIDER:
-        return channel.allocate(count, dtype)
-    sent = channel.allocate(count, DTYPES[compression])
+        return transport.allocate(count, dtype)
+    sent = transport.allocate(count, DTYPES[compression])
     tensor = torch.zeros_like(sent.tensor, dtype=dtype)
 
     def sum_now() -> None:
@@ -46,4 +46,4 @@ def allocate_compressed(
 
         return finish
 
-    return SumBuffer(tensor, sum_now, start_sum)
+    return AllReduceBuffer(tensor, sum_now, start_sum)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from paceline.group.communicator import Link
+from paceline.group.communicator import Communicator
 from paceline.group.transport.base import Wait
 from paceline.parallel.ddp.buckets import Allocate, Bucket, fill_buckets
 
@@ -22,10 +22,14 @@ class Reducer:
     """Every member builds it, over the same parameters. `limit` is a bucket's size in bytes."""
 
     def __init__(
-        self, link: Link, parameters: Sequence[nn.Parameter], limit: float, allocate: Allocate
+        self,
+        comm: Communicator,
+        parameters: Sequence[nn.Parameter],
+        limit: float,
+        allocate: Allocate,
     ) -> None:
-        self._link = link
-        with link.guarded("the allocation of gradient buckets"), torch.no_grad():
+        self._comm = comm
+        with comm.tracked("the allocation of gradient buckets"), torch.no_grad():
             self.buckets = [Bucket(allocate, some) for some in fill_buckets(parameters, limit)]
         self._listening = False
         self._overlapping = False
@@ -44,7 +48,7 @@ class Reducer:
 
     def begin(self) -> None:
         if self._waits:  # After an error. Those sums would write over this step's gradients.
-            with self._link.guarded("the gradient reduction of a backward pass that failed"):
+            with self._comm.tracked("the gradient reduction of a backward pass that failed"):
                 self.wait()
         self._summed = False
         self.reached.clear()
@@ -103,9 +107,9 @@ class Reducer:
 
     def _keep_one_copy(self) -> None:
         """Before adding to a sum that every process holds, so that it counts once in the next."""
-        with self._link.guarded("the gradient reduction after a batch"):
+        with self._comm.tracked("the gradient reduction after a batch"):
             self.wait()
-        if self._link.rank != 0:
+        if self._comm.rank != 0:
             for bucket in self.buckets:
                 bucket.buffer.tensor.zero_()
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from paceline.group.communicator import Link
+from paceline.group.communicator import Communicator
 from paceline.optim import optimizers
 from paceline.optim.optimizers import TORCH_KINDS, works_by_element
 from paceline.optim.state import check_groups, plan_state
@@ -42,7 +42,7 @@ class ReplicatedWithShardedOptimizers(Replicated):
     def __init__(self, setup: Setup, strategy: "DDP") -> None:
         super().__init__(setup, strategy)
         self._shardings = [
-            OptimizerSharding(self.link, optimizer, self._sparse, self._bucket_bytes)
+            OptimizerSharding(self.comm, optimizer, self._sparse, self._bucket_bytes)
             for optimizer in self.optimizers
         ]
 
@@ -62,9 +62,9 @@ class OptimizerSharding:
     """`optimizer.state[parameter]` holds flat shares. `whole` are ids of those not to divide."""
 
     def __init__(
-        self, link: Link, optimizer: Optimizer, whole: set[int], message_bytes: float
+        self, comm: Communicator, optimizer: Optimizer, whole: set[int], message_bytes: float
     ) -> None:
-        self._link = link
+        self._comm = comm
         self._optimizer = optimizer
         self._whole = whole
         self._message_bytes = message_bytes
@@ -134,10 +134,10 @@ class OptimizerSharding:
             for parameter in optimizers.parameters_of(optimizer)
             if (parameter.requires_grad or parameter.grad is not None) and self._share(parameter)
         ]
-        with self._link.guarded("the exchange of updated weights"):
+        with self._comm.tracked("the exchange of updated weights"):
             for bundle in fill_buckets(changed, self._message_bytes):
                 shares: list[Any] = [self._shares[parameter] for parameter in bundle]
-                exchange(self._link.tensors, bundle, shares)
+                exchange(self._comm.tensors, bundle, shares)
 
     def _after_state_dict(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
         saved["state"] = states = dict(saved["state"])
@@ -188,8 +188,8 @@ class OptimizerSharding:
     def _share(self, parameter: Tensor) -> Share | None:
         """Found on first use, since the user may add a group later."""
         if parameter not in self._shares:
-            link, whole = self._link, id(parameter) in self._whole
-            self._shares[parameter] = None if whole else Share.of(parameter, link.rank, link.size)
+            comm, whole = self._comm, id(parameter) in self._whole
+            self._shares[parameter] = None if whole else Share.of(parameter, comm.rank, comm.size)
         return self._shares[parameter]
 
 

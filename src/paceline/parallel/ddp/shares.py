@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from paceline.group.transport.base import Channel
+from paceline.group.transport.base import Transport
 from paceline.tensors.memory import is_dense
 from paceline.tensors.sharded import Pieces
 
@@ -62,9 +62,9 @@ class SavedShare(Pieces):
         self.values = values
 
 
-def exchange(channel: Channel, tensors: Sequence[Tensor], shares: Sequence[Share]) -> None:
+def exchange(transport: Transport, tensors: Sequence[Tensor], shares: Sequence[Share]) -> None:
     """Give every process every other's share of `tensors`, which have one dtype, in one message."""
-    size = channel.size
+    size = transport.size
     flats = [share.flatten(tensor) for tensor, share in zip(tensors, shares, strict=True)]
     # All send as much as the last process has, so that one copy puts a tensor's shares in place.
     sent = [
@@ -72,7 +72,7 @@ def exchange(channel: Channel, tensors: Sequence[Tensor], shares: Sequence[Share
         for flat, share in zip(flats, shares, strict=True)
     ]
     message = torch.cat(sent) if len(sent) > 1 else sent[0]
-    rows = channel.all_gather(message.view(torch.uint8)).view(message.dtype)
+    rows = transport.all_gather(message.view(torch.uint8)).view(message.dtype)
     columns = rows.split([len(part) for part in sent], dim=1)
     for flat, share, received in zip(flats, shares, columns, strict=True):
         even = size * share.width

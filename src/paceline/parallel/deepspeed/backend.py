@@ -47,7 +47,7 @@ class Zero(Parted):
     def __init__(self, setup: Setup, config: dict[str, Any]) -> None:
         super().__init__(setup)
         model = setup.model
-        start_from_main(self.link, model)
+        start_from_main(self.comm, model)
         # DeepSpeed would make its float32 weights from the rounded ones.
         rounded = (p for p in model.parameters() if p.dtype != weights_dtype(config))
         exact: dict[Tensor, Tensor] = {
@@ -59,10 +59,10 @@ class Zero(Parted):
         self._trained = [p for p in model.parameters() if p.requires_grad and setup.optimizers]
         self._frozen = set(model.parameters()) - set(self._trained)
         self._reached: set[Tensor] = set()
-        with self.link.guarded("DeepSpeed's start"):
+        with self.comm.tracked("DeepSpeed's start"):
             self._engine = initialize(setup.group, Holder(model), config, self._trained)
         self._zero = self._engine.optimizer
-        self.holders = self.link
+        self.holders = self.comm
         self.parts = {
             parameter: fragment._replace(
                 local=nn.Parameter(fragment.local, parameter not in self._frozen)
@@ -115,7 +115,7 @@ class Zero(Parted):
         return [parameter in self._reached for parameter in self._dtypes]
 
     def finish(self, factor: Number, used: Callable[[], list[bool]]) -> None:
-        super().finish(factor * self.link.size, used)
+        super().finish(factor * self.comm.size, used)
 
     def abandon(self) -> None:
         self._forget_gradients()
@@ -125,8 +125,8 @@ class Zero(Parted):
         where = self.parts[self._trained[0]].local.device
         mine = gradients.squared_norm(gradients.of(self.parameters), where)
         total = torch.as_tensor(mine, dtype=torch.float64, device=self.device)
-        if self.link.size > 1:
-            self.link.tensors.all_reduce(total)
+        if self.comm.size > 1:
+            self.comm.tensors.all_reduce(total)
         return total.sqrt() if isinstance(mine, Tensor) else total.sqrt().item()
 
     def update(self, clip_factor: Number | None, skip: Tensor | None = None) -> None:
@@ -139,7 +139,7 @@ class Zero(Parted):
 
     def load_model_state(self, state: dict[str, Any]) -> None:
         super().load_model_state(state)
-        with self.link.guarded("the loading of weights"):
+        with self.comm.tracked("the loading of weights"):
             self._publish()
 
     def _stepped(self) -> nn.Module:

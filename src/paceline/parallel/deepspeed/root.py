@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from paceline.group.communicator import Link
+from paceline.group.communicator import Communicator
 from paceline.parallel.deepspeed.library import Holder, device_named
 from paceline.parallel.registry import roster_of
 from paceline.tensors.rng import derive_seed
@@ -19,11 +19,11 @@ from paceline.tensors.rng import derive_seed
 class Root:
     """Opened by its own engine, or else by the first call of one of the model's modules."""
 
-    def __init__(self, link: Link, holder: Holder, gatherer: Any) -> None:
+    def __init__(self, comm: Communicator, holder: Holder, gatherer: Any) -> None:
         from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK
 
-        self._link = link
-        self._roster = roster_of(link)
+        self._comm = comm
+        self._roster = roster_of(comm)
         self._holder = holder
         self._gatherer = gatherer
         self._running: list[nn.Module] = FWD_MODULE_STACK
@@ -44,8 +44,8 @@ class Root:
             return
         self._roster.join(self)
         holder, self._depth = self._holder, len(self._running)
-        guard = self._link.guarded("a sharded model's forward pass")
-        with guard, device_named(self._link.connection.device):
+        tracking = self._comm.tracked("a sharded model's forward pass")
+        with tracking, device_named(self._comm.context.device):
             for key, hook in holder._forward_pre_hooks.items():
                 hook(holder, (), *[{}] * (key in holder._forward_pre_hooks_with_kwargs))
 
@@ -73,7 +73,7 @@ class Root:
             self.open()
             self._opened_by = module
         if label is not None:
-            self._link.advance(label)
+            self._comm.advance(label)
             self._roster.trace = derive_seed(self._roster.trace, label) >> 40
 
     def _after(self, module: nn.Module, args: Any, output: Any) -> Any:

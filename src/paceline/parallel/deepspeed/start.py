@@ -6,7 +6,7 @@ import torch
 from torch.nn.modules.batchnorm import _NormBase
 from torch.optim import Optimizer
 
-from paceline.group.group import link_of
+from paceline.group.group import comm_of
 from paceline.model.precision import FLOAT8
 from paceline.optim.optimizers import sparse_parameters, works_by_element
 from paceline.parallel.backend import Backend, Setup, accelerate
@@ -26,7 +26,7 @@ def start(setup: Setup, given: dict[str, Any]) -> Backend:
     if not config.get("zero_allow_untested_optimizer"):
         for optimizer in setup.optimizers:
             _check_optimizer(optimizer)
-    if len(set(link_of(setup.group).all_gather("Engine", repr(config)))) > 1:
+    if len(set(comm_of(setup.group).all_gather("Engine", repr(config)))) > 1:
         raise ValueError("The DeepSpeed config differs between processes. Give them the same.")
     if stage < 3 and not setup.optimizers:  # These stages shard only what an optimizer needs.
         return DDP()._backend(setup)
@@ -41,7 +41,7 @@ def _check_processes(setup: Setup) -> None:
             f"DeepSpeed does not split layers, but the grid has tensor={setup.tensor_size}. "
             "Pass the world, or use DDP, FSDP or Megatron."
         )
-    size, whole = setup.group.size, link_of(setup.group).connection.size
+    size, whole = setup.group.size, comm_of(setup.group).context.size
     if size != whole:
         raise ValueError(
             f"DeepSpeed works over all {whole} processes of the job, but this group has {size}. "

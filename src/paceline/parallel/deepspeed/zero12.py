@@ -42,7 +42,7 @@ class WholeWeights(Zero):
         # Beside a sharded model's collectives, ours would fall in another order on each process.
         visit = self.roster.visit
         self._sends_early = visit is None or not visit.sharded
-        with self.link.guarded("DeepSpeed's reduction of a batch's gradients"):
+        with self.comm.tracked("DeepSpeed's reduction of a batch's gradients"):
             try:
                 yield
             finally:
@@ -74,12 +74,12 @@ class WholeWeights(Zero):
     def _find_fragments(self) -> dict[Tensor, Fragment]:
         zero = self._zero
         (flat,) = zero.single_partition_of_fp32_groups
-        mine = zero.parallel_partitioned_bit16_groups[0][self.link.rank]
+        mine = zero.parallel_partitioned_bit16_groups[0][self.comm.rank]
         if flat.dtype == mine.dtype and not zero.cpu_offload:
             flat.data = mine.data  # DeepSpeed's copy would waste memory, and undo edits to weights.
             zero._link_all_hp_params()
         self._spans: dict[Tensor, slice] = {}
-        fragments, first = {}, self.link.rank * len(flat)
+        fragments, first = {}, self.comm.rank * len(flat)
         laid_out = zero.round_robin_bit16_groups[0], zero.round_robin_bit16_offsets[0]
         for parameter, offset in zip(*laid_out, strict=True):
             ends = (offset - first, offset - first + parameter.numel())

@@ -23,8 +23,8 @@ class PartitionedWeights(Zero):
         super().__init__(setup, config)
         # Without an optimizer, DeepSpeed builds only the part that gathers weights.
         self._gatherer = self._zero.parameter_offload if self._trained else self._zero
-        self._root = Root(self.link, self._engine.module, self._gatherer)
-        self.roster.has_sharded |= self.link.size > 1
+        self._root = Root(self.comm, self._engine.module, self._gatherer)
+        self.roster.has_sharded |= self.comm.size > 1
         self._muted = False
         for parameter in self._trained:
             parameter.register_hook(functools.partial(self._on_gradient, parameter))
@@ -41,7 +41,7 @@ class PartitionedWeights(Zero):
     @contextlib.contextmanager
     def reducing(self, sync: bool) -> Iterator[None]:
         self._engine.set_gradient_accumulation_boundary(sync)
-        with self.link.guarded("a sharded model's backward pass"):
+        with self.comm.tracked("a sharded model's backward pass"):
             yield
             self._engine.allreduce_gradients()
             self._zero.backward_epilogue()
@@ -98,5 +98,5 @@ class PartitionedWeights(Zero):
             yield from zip(parameters, flat.data.split(sizes), strict=True)
 
     def _fragment(self, parameter: Tensor, padded: Tensor) -> Fragment:
-        shape, start = whole_shape(parameter), self.link.rank * len(padded)
+        shape, start = whole_shape(parameter), self.comm.rank * len(padded)
         return Fragment(shape, start, padded[: max(shape.numel() - start, 0)])

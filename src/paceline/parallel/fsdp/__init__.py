@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from torch import nn
 
-from paceline.group.group import link_of
+from paceline.group.group import comm_of
 from paceline.model.activation_checkpoint import check_recomputable, recompute_activations
 from paceline.model.placement import refuse_differences
 from paceline.parallel.backend import Backend, Setup
@@ -78,7 +78,7 @@ class FSDP:
         # The repr of a style of the user's may hold its address.
         splits = [style if isinstance(style, str) else "" for style in layers.values()]
         settings = vars(self) | {"tensor_plan": splits}
-        refuse_differences(link_of(setup.everyone), nn.Module(), settings)
+        refuse_differences(comm_of(setup.everyone), nn.Module(), settings)
         backend = self._spread(setup, units, layers)
         if self.activation_checkpointing:  # Last, so that it goes around a compiled `forward`.
             recompute_activations(setup.model, units)

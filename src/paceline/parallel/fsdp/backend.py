@@ -47,7 +47,7 @@ class FullySharded(Divided):
         for optimizer in setup.optimizers:
             choose_fastest(optimizer, model)
         rounded = set() if strategy.gather_float32 else rounded_by_autocast(model)
-        self._root = Root(self.link, self._holder, units, rounded)
+        self._root = Root(self.comm, self._holder, units, rounded)
         self.roster.has_sharded = True
         self._reached: set[int] = set()
         self._watched = WeakIdKeyDictionary()
@@ -73,7 +73,7 @@ class FullySharded(Divided):
         self._holder.set_requires_gradient_sync(sync)
         self._watch()
         self._reducing = True
-        self.link.advance("a sharded model's backward pass")
+        self.comm.advance("a sharded model's backward pass")
         try:
             yield
         finally:

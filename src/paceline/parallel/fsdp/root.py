@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from paceline._torch.fsdp import Internals, in_backward
-from paceline.group.communicator import Link
+from paceline.group.communicator import Communicator
 from paceline.parallel.registry import roster_of
 from paceline.tensors.nested import map_tensors
 
@@ -37,11 +37,11 @@ class Root:
     """Opened by its own engine, or else by the first call of one of the model's modules."""
 
     def __init__(
-        self, link: Link, holder: Holder, units: list[nn.Module], rounded: set[nn.Parameter]
+        self, comm: Communicator, holder: Holder, units: list[nn.Module], rounded: set[nn.Parameter]
     ) -> None:
         self.internals = Internals(holder, units)
-        self._link = link
-        self._roster = roster_of(link)
+        self._comm = comm
+        self._roster = roster_of(comm)
         self._holder: Any = holder
         self._sharded: list[Any] = [holder, *units]
         self._rounded = rounded
@@ -69,7 +69,7 @@ class Root:
             self._reshard()
             self.internals.gather_as(wanted, self._rounded)
             self._dtype = wanted
-        with self._link.guarded("a sharded model's forward pass"):
+        with self._comm.tracked("a sharded model's forward pass"):
             self.internals.enter()
         self._is_open = True
 
@@ -118,14 +118,14 @@ class Root:
         if not in_backward():  # There, activations are being recomputed.
             self._before(unit, args)
             self.internals.note_start(unit)
-            self._link.advance(label)
+            self._comm.advance(label)
             self._roster.note(label)
 
     @eager
     def _open_for(self, module: nn.Module) -> None:
         if not in_backward():
             self._opened_by = module if self._roster.visit is None else None
-            device = self._link.connection.device.type
+            device = self._comm.context.device.type
             casts = torch.is_autocast_enabled(device)
             self.open(torch.get_autocast_dtype(device) if casts else None)
             self.awaits_backward |= torch.is_grad_enabled()

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
 from paceline.group import Group
 from paceline.group.grid import axes_of, mesh_of
-from paceline.group.group import link_of
+from paceline.group.group import comm_of
 from paceline.model.meta_init import allocate
 from paceline.parallel.backend import Setup
 from paceline.parallel.fsdp.root import eager, own_outputs
@@ -27,8 +27,8 @@ def axes_for(setup: Setup, shard_over: int | str | None) -> dict[str, Group]:
     data, tensor = setup.group, setup.tensor_size
     count = shard_over if isinstance(shard_over, int) else data.size
     if shard_over == "node":
-        machines = link_of(setup.everyone).all_gather("Engine", link_of(setup.everyone.node).ranks)
-        width, ranks = len(machines[0]), link_of(setup.everyone).ranks
+        machines = comm_of(setup.everyone).all_gather("Engine", comm_of(setup.everyone.node).ranks)
+        width, ranks = len(machines[0]), comm_of(setup.everyone).ranks
         rows = [ranks[at - at % width :][:width] for at in range(len(ranks))]
         if machines != rows or len(ranks) % width or width % tensor:
             raise ValueError(

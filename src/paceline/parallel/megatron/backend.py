@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from paceline.group.group import link_of
+from paceline.group.group import comm_of
 from paceline.model.placement import follow_main, saved_buffers
 from paceline.optim import gradients
 from paceline.parallel.backend import Setup
@@ -57,21 +57,21 @@ class SplitLayers(Parted):
     def __init__(self, setup: Setup, *others: Any) -> None:
         super().__init__(setup, *others)
         model, configs = setup.model, configs_of(setup.model)
-        self.holders = link = link_of(setup.grid.tensor if setup.grid else setup.group.alone)
+        self.holders = comm = comm_of(setup.grid.tensor if setup.grid else setup.group.alone)
         self.parts = {
-            p: Slice(p, marks["partition_dim"], marks["partition_stride"], link.rank, link.size)
+            p: Slice(p, marks["partition_dim"], marks["partition_stride"], comm.rank, comm.size)
             for p in self.parameters
-            if (marks := vars(p)).get("tensor_model_parallel") and link.size > 1
+            if (marks := vars(p)).get("tensor_model_parallel") and comm.size > 1
         }
         whole = [parameter for parameter in self.parameters if parameter not in self.parts]
-        with link.guarded("the sending of the main process's weights"):
-            follow_main(link, [*whole, *(buffer for _, buffer in saved_buffers(model))])
-        self._shared = dict(self._shares_of_gradients(configs)) if link.size > 1 else {}
+        with comm.tracked("the sending of the main process's weights"):
+            follow_main(comm, [*whole, *(buffer for _, buffer in saved_buffers(model))])
+        self._shared = dict(self._shares_of_gradients(configs)) if comm.size > 1 else {}
         self._reentrant = any(getattr(c, "recompute_granularity", None) for c in configs)
 
     def run(self, call: Callable[[], T]) -> T:
         reseed()
-        with self.holders.guarded("a split model's forward pass"):
+        with self.holders.tracked("a split model's forward pass"):
             return call()
 
     def backward(self, loss: Tensor | None, factor: Number, *, sync: bool) -> None:
@@ -92,7 +92,7 @@ class SplitLayers(Parted):
         parts = [(p.grad, share) for p, share in self._shared.items() if p.grad is not None]
         if parts:
             flat = torch.cat([gradient.reshape(-1) * share for gradient, share in parts])
-            with self.holders.guarded("the sum of gradients along the tensor axis"):
+            with self.holders.tracked("the sum of gradients along the tensor axis"):
                 self.holders.tensors.all_reduce(flat)
             sums = flat.split([gradient.numel() for gradient, _ in parts])
             for (gradient, _), total in zip(parts, sums, strict=True):
@@ -104,7 +104,7 @@ class SplitLayers(Parted):
             for wanted in (True, False)
         )
         total = torch.zeros((), dtype=torch.float64, device=self.device)
-        total += gradients.squared_norm(split, self.device) / self.link.size
+        total += gradients.squared_norm(split, self.device) / self.comm.size
         total += gradients.squared_norm(whole, self.device) / self.everyone.size
         if self.everyone.size > 1:
             self.everyone.tensors.all_reduce(total)
@@ -115,7 +115,7 @@ class SplitLayers(Parted):
         return {key: value for key, value in super().weights().items() if value is not None}
 
     def _add(self, loss: Tensor, factor: Number) -> None:
-        with self.holders.guarded("a split model's backward pass"):
+        with self.holders.tracked("a split model's backward pass"):
             if not self._reentrant:
                 gradients.add(loss, factor, self.trainable())
                 return

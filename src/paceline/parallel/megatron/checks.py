@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from paceline.group.group import link_of
+from paceline.group.group import comm_of
 from paceline.model.precision import FLOAT8
 from paceline.optim.optimizers import works_by_element
 from paceline.parallel.backend import Setup
@@ -47,7 +47,7 @@ def check_setup(setup: Setup) -> None:
             f"This {type(setup.model).__name__} has no megatron-core layer. Use DDP or FSDP."
         )
     together = setup.group.alone if setup.grid is None else setup.grid.tensor
-    check_layout(link_of(together).ranks, link_of(setup.group).ranks)
+    check_layout(comm_of(together).ranks, comm_of(setup.group).ranks)
     for config in configs:
         _check_config(config, setup.tensor_size)
     for name, module in setup.model.named_modules():

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from paceline.extras import require
 from paceline.group.grid import Grid
-from paceline.group.group import link_of
+from paceline.group.group import comm_of
 
 
 def core() -> Any:
@@ -15,7 +15,7 @@ def core() -> Any:
 
 
 def initialize(grid: Grid) -> None:
-    link = link_of(grid.world)
+    comm = comm_of(grid.world)
     try:
         torch.cuda.current_device()
     except (AssertionError, RuntimeError) as error:
@@ -23,18 +23,18 @@ def initialize(grid: Grid) -> None:
             "megatron-core's layers run only on CUDA devices, and this process has none. "
             "For tensor parallelism without one, use DDP or FSDP on the grid."
         ) from error
-    if link.size != link.connection.size:
+    if comm.size != comm.context.size:
         raise ValueError(
-            f"megatron-core works over all {link.connection.size} processes of the job, but this "
-            f"group has {link.size}. Make the grid from the world."
+            f"megatron-core works over all {comm.context.size} processes of the job, but this "
+            f"group has {comm.size}. Make the grid from the world."
         )
     state = core().parallel_state
     _ = grid.world.process_group  # Under a plain `python`, this starts it.
-    link.barrier("Megatron.initialize")
+    comm.barrier("Megatron.initialize")
     if not state.is_initialized():
-        with link.guarded("Megatron.initialize"):
+        with comm.tracked("Megatron.initialize"):
             state.initialize_model_parallel(grid.tensor.size, create_gloo_process_groups=False)
-    check_layout(link_of(grid.tensor).ranks, link_of(grid.data).ranks)
+    check_layout(comm_of(grid.tensor).ranks, comm_of(grid.data).ranks)
     reseed()
 
 

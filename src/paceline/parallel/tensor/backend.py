@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from paceline.group.group import link_of
+from paceline.group.group import comm_of
 from paceline.model.meta_init import allocate
 from paceline.model.parameters import rebinding
 from paceline.model.placement import MESSAGE_BYTES, start_from_main
@@ -28,7 +28,7 @@ class Split(Divided):
         model = setup.model
         if sparse_parameters(model):
             raise ValueError("A model with split layers cannot have sparse gradients.")
-        self._together = link_of(setup.grid.tensor)
+        self._together = comm_of(setup.grid.tensor)
         self._bucket_bytes = bucket_bytes
         accelerate(setup)
         start_from_main(self.everyone, model)
@@ -44,7 +44,7 @@ class Split(Divided):
         self._used: list[bool] = []
 
     def run(self, call: Callable[[], T]) -> T:
-        with self._together.guarded("a split model's forward pass"):
+        with self._together.tracked("a split model's forward pass"):
             return call()
 
     def begin(self) -> None:
@@ -56,7 +56,7 @@ class Split(Divided):
 
     @contextlib.contextmanager
     def reducing(self, sync: bool) -> Iterator[None]:
-        with self._together.guarded("a split model's backward pass"):
+        with self._together.tracked("a split model's backward pass"):
             yield
 
     def wait(self) -> None:
