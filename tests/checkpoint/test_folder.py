@@ -97,7 +97,7 @@ def test_save_returns_before_writing_and_reuses_its_memory(world, tmp_path):
 def test_a_later_save_makes_two_exchanges_whatever_the_number_of_tensors(world, tmp_path):
     checkpoints = Checkpoints(world, tmp_path, {"it": Holder(list(torch.ones(200, 3)))})
     checkpoints.save(0)
-    counts = comm_of(world).guard.counts
+    counts = comm_of(world).recorder.counts
     before = counts["world"]
     checkpoints.save(1)
     checkpoints.wait()

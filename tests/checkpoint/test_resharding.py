@@ -18,7 +18,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from paceline import Checkpoints
 from paceline.checkpoint.format import regions
 from paceline.group import PerProcess
-from paceline.tensors.sharded import Pieces
+from paceline.tensors.sharded import ShardedValue
 from tests.checkpoint.states import Holder, assert_same, load, save, train, training_state, whole
 from tests.harness import distributed, run
 
@@ -116,7 +116,7 @@ def test_two_dimensional_meshes(tmp_path):
 def flat_share(world, tensor):
     edges = [tensor.numel() * rank // world.size for rank in range(world.size + 1)]
     local = tensor.flatten()[edges[world.rank] : edges[world.rank + 1]].clone()
-    return Pieces.flat(tensor.shape, edges[world.rank], local), local
+    return ShardedValue.flat(tensor.shape, edges[world.rank], local), local
 
 
 def test_flat_ranges_reshard_in_place(tmp_path):
@@ -126,8 +126,8 @@ def test_flat_ranges_reshard_in_place(tmp_path):
         save(world, tmp_path, it=Holder([flat_share(world, tensor)[0] for tensor in tensors]))
 
     def loading(world):
-        pieces, locals_ = zip(*(flat_share(world, tensor * 0) for tensor in tensors), strict=True)
-        load(world, tmp_path, it=Holder(list(pieces)))
+        sharded, locals_ = zip(*(flat_share(world, tensor * 0) for tensor in tensors), strict=True)
+        load(world, tmp_path, it=Holder(list(sharded)))
         assert_same(list(locals_), [flat_share(world, tensor)[1] for tensor in tensors])
 
     run(2, saving)
@@ -140,7 +140,7 @@ def test_a_flat_range_becomes_views_of_the_right_elements(shape, data):
     full = torch.arange(math.prod(shape)).view(shape)
     start, stop = sorted(data.draw(st.integers(0, full.numel())) for _ in range(2))
     local = full.flatten()[start:stop].clone()
-    parts = Pieces.flat(shape, start, local).boxes
+    parts = ShardedValue.flat(shape, start, local).shards
     assert sum(part.numel() for _, part in parts) == stop - start
     for offsets, part in parts:
         assert torch.equal(part, full[regions.Region(offsets, part.shape).slices()])
@@ -163,17 +163,17 @@ def test_cutting_keeps_the_order_and_the_limit(shape, limit):
 @pytest.mark.parametrize(
     "box", [((3,), torch.ones(2)), ((-1,), torch.ones(2)), ((0, 0), torch.ones(2, 1))]
 )
-def test_a_box_must_lie_inside_its_tensor(box):
+def test_a_shard_must_lie_inside_its_tensor(shard):
     with pytest.raises(ValueError, match=r"is not a part of .* shape \(4,\)"):
-        Pieces((4,), torch.float32, [box])
+        ShardedValue((4,), torch.float32, [shard])
 
 
 @distributed(2)
 def test_parts_that_do_not_make_a_whole_are_refused(world, tmp_path):
     for starts in ([(0, 0), (0, 0)], [(0, 0), (0, 1)]):
-        pieces = Pieces((2, 4), torch.float32, [(starts[world.rank], torch.ones(2, 2))])
+        sharded = ShardedValue((2, 4), torch.float32, [(starts[world.rank], torch.ones(2, 2))])
         with pytest.raises(ValueError, match=r"state/it has shape \(2, 4\).* gaps or overlaps"):
-            save(world, tmp_path, it=Holder(pieces))
+            save(world, tmp_path, it=Holder(sharded))
     mesh = init_device_mesh(world.device.type, (2,))
     with pytest.raises(ValueError, match=r"it\[0\]: .* yet to be summed"):
         save(world, tmp_path, it=Holder([DTensor.from_local(torch.ones(2), mesh, [Partial()])]))
@@ -207,7 +207,7 @@ def test_state_may_change_its_layout_between_saves(world, tmp_path):
     full = torch.arange(60_000.0)
     for step, (size, edge) in enumerate([(10, 5), (10, 2), (60_000, 100), (10, 10)]):
         start, stop = [(0, edge), (edge, size)][world.rank]
-        holder.state = Pieces.flat((size,), start, full[start:stop] + step)
+        holder.state = ShardedValue.flat((size,), start, full[start:stop] + step)
         checkpoints.save(step)
         holder.state = None
         assert checkpoints.load() == step

@@ -168,7 +168,7 @@ def test_gathering_any_structure(world, ragged):
 
 
 @distributed(2)
-def test_a_loader_tells_how_much_of_a_round_is_real(world):
+def test_a_loader_tells_how_much_of_a_global_batch_is_real(world):
     batches = Accelerator().prepare(DataLoader(range(7), 2))
     assert [batches.remainder for _ in batches] == [-1, 3]
 

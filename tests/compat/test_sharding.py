@@ -65,11 +65,11 @@ def test_rounds_without_their_padding_are_the_samples(sizes, processes, size, ev
     numbers = iter(range(sum(sizes)))
     batches = [[next(numbers) for _ in range(count)] for count in sizes]
     rule = Rule(processes=processes, size=size, even=even)
-    dealt, real = list(rule.deal(batches)), []
-    for parts, found in dealt:
+    assigned, real = list(rule.assign(batches)), []
+    for parts, found in assigned:
         assert len(parts) == processes
         assert found.sizes == tuple(map(len, parts))
         own = [part for rank, part in enumerate(parts) if rank not in found.repeats]
         real += [sample for part in own for sample in part][: found.keep]
     assert real == list(range(sum(sizes)))
-    assert len(dealt) == rule.rounds(len(batches))
+    assert len(assigned) == rule.count(len(batches))

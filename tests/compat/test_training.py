@@ -67,7 +67,7 @@ def test_uneven_batches_train_on_each_sample_once(world, sharded, joined):
 
 
 @distributed(2)
-def test_a_loop_that_reads_ahead_is_told_that_the_stand_in_counts(world):
+def test_a_loop_that_reads_ahead_is_told_that_the_dummy_batch_counts(world):
     config = compat.DataLoaderConfiguration(even_batches=False)
     accelerator, model, _, batches = prepared(False, loader(6), dataloader_config=config)
     stream = iter(batches)

@@ -113,5 +113,5 @@ def whole_steps(group, steps):
     return [[plain(batch) for batch in group.gather(step.batches)] for step in steps]
 
 
-def dealt(group, loader, per_step, **options):
+def global_batches(group, loader, per_step, **options):
     return whole_steps(group, paceline.Steps(group, loader, batches_per_step=per_step, **options))

@@ -15,7 +15,7 @@ from torch.utils.data import BatchSampler, DataLoader, random_split
 import paceline
 from paceline import Steps
 from paceline.data.fingerprints import of_batch
-from tests.data.loaders import Resumable, Rows, dealt, whole_steps
+from tests.data.loaders import Resumable, Rows, global_batches, whole_steps
 from tests.harness import distributed
 
 
@@ -73,7 +73,7 @@ def test_a_generator_cannot_go_back(world):
 
 @distributed(2)
 def test_a_loader_that_is_its_own_iterator_may_start_again(world):
-    assert dealt(world, Restarting(), 12, epochs=2) == [list(range(12))] * 2
+    assert global_batches(world, Restarting(), 12, epochs=2) == [list(range(12))] * 2
 
 
 @pytest.mark.parametrize("kind", [InPlace, OwnGenerator])

@@ -2,7 +2,7 @@ from math import inf
 
 import pytest
 
-from paceline.data.sharder import deal_in_turn, holder
+from paceline.data.sharder import rank_of, round_robin
 
 
 @pytest.mark.parametrize(
@@ -15,12 +15,12 @@ from paceline.data.sharder import deal_in_turn, holder
         (3, 1, [0] * 7),
     ],
 )
-def test_every_hand_starts_at_the_main_process(per_hand, size, holders):
-    assert [holder(number, per_hand, size) for number in range(7)] == holders
+def test_every_global_batch_starts_at_the_main_process(per_step, size, holders):
+    assert [rank_of(number, per_step, size) for number in range(7)] == holders
 
 
 @pytest.mark.parametrize(
-    ("count", "limits", "first", "dealt", "after"),
+    ("count", "limits", "first", "given", "after"),
     [
         (4, [inf, inf], 0, [2, 2], 0),
         (3, [inf, inf], 1, [1, 2], 0),
@@ -30,5 +30,5 @@ def test_every_hand_starts_at_the_main_process(per_hand, size, holders):
         (2, [0, 0], 1, [0, 0], 1),
     ],
 )
-def test_a_seat_that_runs_out_is_passed_over(count, limits, first, dealt, after):
-    assert deal_in_turn(count, limits, first) == (dealt, after)
+def test_a_seat_that_runs_out_is_passed_over(count, limits, first, given, after):
+    assert round_robin(count, limits, first) == (given, after)

@@ -14,7 +14,7 @@ from tests.data.loaders import (
     Resumable,
     Rows,
     ShuffleBuffer,
-    dealt,
+    global_batches,
     whole_steps,
 )
 from tests.harness import distributed, run
@@ -55,9 +55,9 @@ def test_the_length_is_the_number_of_updates(world, limits, count):
 
 @distributed(2)
 def test_endless_loaders(world):
-    assert dealt(world, itertools.count(), 2, max_steps=2) == [[0, 1], [2, 3]]
+    assert global_batches(world, itertools.count(), 2, max_steps=2) == [[0, 1], [2, 3]]
     loader = DataLoader(range(3), 2, sampler=itertools.cycle(range(3)))
-    assert dealt(world, loader, 2, max_steps=2) == [[[0, 1], [2, 0]], [[1, 2], [0, 1]]]
+    assert global_batches(world, loader, 2, max_steps=2) == [[[0, 1], [2, 0]], [[1, 2], [0, 1]]]
     with pytest.raises(TypeError, match="no length"):
         len(Steps(world, itertools.count(), batches_per_step=2))
 
@@ -88,7 +88,7 @@ def test_a_distributed_sampler_is_told_the_epoch_and_counted(world):
 
 @distributed(2)
 def test_own_readers_draw_differently(world):
-    ((first, second), *_) = dealt(world, DataLoader(NoisyStream(), 2), 2, reading="own")
+    ((first, second), *_) = global_batches(world, DataLoader(NoisyStream(), 2), 2, reading="own")
     assert first != second
 
 
@@ -126,7 +126,7 @@ def test_randomness_follows_the_position_through_a_resume(world, kind):
 def test_the_seed_follows_paceline_seed(world):
     def order(seed):
         paceline.seed(world, seed)
-        return dealt(world, DataLoader(range(20), 5, shuffle=True), 4)
+        return global_batches(world, DataLoader(range(20), 5, shuffle=True), 4)
 
     assert order(1) == order(1) != order(2)
 

@@ -336,7 +336,7 @@ def test_a_student_of_a_sharded_teacher(world, strategy):
 
 
 @distributed(2)
-def test_no_stand_in_runs_unless_the_function_runs_a_sharded_model(world):
+def test_no_dummy_batch_runs_unless_the_function_runs_a_sharded_model(world):
     Engine(world, seeded(generator), strategy=FSDP())
     model, calls = seeded(Block), []
     engine = Engine(world, model)

@@ -31,7 +31,7 @@ def read_late(engine):
     """Gives a context, inside which the optimizer's kernel decides whether to skip."""
     norm = engine._backend.grad_norm
     engine._backend.grad_norm = lambda: torch.as_tensor(norm(), dtype=torch.float64)
-    engine._accumulation.tally._reads_late = True
+    engine._train_step.stats._reads_late = True
     return mock.patch("paceline.optim.step.skips_on_device", return_value=True)
 
 
@@ -91,7 +91,7 @@ def test_a_wait_for_the_device_ends_when_the_other_process_has_left():
                 time.sleep(0.05)
             raise comm.recorder.failure
 
-        run.engine._updating._unread = SimpleNamespace(read=read)
+        run.engine._updater._unread = SimpleNamespace(read=read)
         run.engine.state_dict()
 
     error, _ = attempt(2, train, fresh=True, timeout=30)

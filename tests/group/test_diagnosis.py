@@ -76,14 +76,14 @@ WAITS = {
 }
 
 
-@pytest.mark.parametrize(("accounts", "phrases"), FAULTS.values(), ids=FAULTS)
+@pytest.mark.parametrize(("statuses", "phrases"), FAULTS.values(), ids=FAULTS)
 def test_faults(statuses, phrases):
     fault = find_fault(dict(enumerate(statuses)))
     for phrase in phrases:
         assert phrase in fault
 
 
-@pytest.mark.parametrize(("accounts", "awaited"), WAITS.values(), ids=WAITS)
+@pytest.mark.parametrize(("statuses", "awaited"), WAITS.values(), ids=WAITS)
 def test_waits_are_not_faults(statuses, awaited):
     statuses = dict(enumerate(statuses))
     assert find_fault(statuses) is None
@@ -95,7 +95,7 @@ def test_waits_are_not_faults(statuses, awaited):
         assert wait[1].startswith(f"Waited 70 s for {awaited}")
 
 
-def test_silence_is_a_fault_only_where_a_channel_broke():
+def test_silence_is_a_fault_only_where_a_transport_broke():
     """A process that holds the interpreter's lock cannot answer, and may be healthy."""
     patient = {0: waiting("world:a"), 1: waiting("world:a")}
     assert find_fault(patient, silent=[2]) is None
@@ -122,6 +122,6 @@ def test_spans(ranks, text):
     assert spans(ranks) == text
 
 
-def test_an_account_survives_the_store():
+def test_a_status_survives_the_store():
     status = waiting("world:a", "node:ü", poll=3, lost_contact=True)
     assert RankStatus.decode(status.encode().encode()) == status

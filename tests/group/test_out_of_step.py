@@ -209,7 +209,7 @@ def test_a_process_that_is_too_slow(machines):
         assert "longer timeout" in str(error)
 
 
-def test_a_guarded_collective_sends_nothing_of_its_own():
+def test_a_tracked_collective_sends_nothing_of_its_own():
     def count_messages(world):
         comm, sent = comm_of(world), []
         for transport in (comm.host, comm.tensors):

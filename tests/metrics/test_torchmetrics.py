@@ -83,9 +83,9 @@ def test_values_are_those_of_one_process(count):
         warnings.simplefilter("error")
         built = feed(build(), world.split(batches(count)))
         comm = comm_of(world)
-        before = comm.guard.counts.get(comm.name, 0)
+        before = comm.recorder.counts.get(comm.name, 0)
         first = metrics.compute(world, built)
-        exchanges = comm.guard.counts[comm.name] - before
+        exchanges = comm.recorder.counts[comm.name] - before
         second = metrics.compute(world, built)
         warnings.resetwarnings()
         return exchanges, first, second

@@ -249,9 +249,9 @@ def test_shares_cover_a_tensor_once_in_any_memory_order(shape, size, random):
     rebuilt = torch.zeros(whole.shape, dtype=whole.dtype)
     for share in shares:
         assert torch.equal(share.view(whole), share.take(whole.contiguous()))
-        for offsets, part in SavedShare(share, share.view(whole)).boxes:
-            box = zip(offsets, part.shape, strict=True)
-            rebuilt[tuple(slice(start, start + length) for start, length in box)] += part
+        for offsets, part in SavedShare(share, share.view(whole)).shards:
+            shard = zip(offsets, part.shape, strict=True)
+            rebuilt[tuple(slice(start, start + length) for start, length in shard)] += part
     assert torch.equal(rebuilt, whole)
 
 

@@ -13,7 +13,7 @@ from torch.distributed.utils import _to_kwargs
 import paceline
 from paceline import DDP, FSDP, Checkpoints, Engine
 from paceline.parallel.backend import Setup
-from paceline.parallel.fsdp.backend import FullySharded
+from paceline.parallel.fsdp.backend import FSDPBackend
 from paceline.parallel.fsdp.units import choose_units
 from tests.conformance import Run, Subject, batches_of, clipping, reference, resuming, uneven_data
 from tests.harness import distributed
@@ -131,7 +131,7 @@ class Offloaded(FSDP):
     """Takes offloading's path on a CPU as well, where FSDP refuses it as pointless."""
 
     def _backend(self, setup: Setup):
-        return FullySharded(setup, self, choose_units(setup.model, None), {})
+        return FSDPBackend(setup, self, choose_units(setup.model, None), {})
 
 
 class Scaled(Tagger):
@@ -386,7 +386,7 @@ def test_state_moves_between_ddp_and_fsdp_with_its_ties(world, tmp_path):
     batches = batches_of(18)
     first, second, third = (Run(subject_of(Scaled, world, s)) for s in (DDP(), FSDP(), DDP()))
     first.train([world.split(batches[:2])])
-    scheduler = first.engine._updating._schedulers[0]
+    scheduler = first.engine._updater._schedulers[0]
     first.engine = Engine(world, first.model, first.optimizer, scheduler, strategy=FSDP())
     for number, (old, new) in enumerate(((first, second), (second, third)), 1):
         old.train([world.split(batches[2 * number : 2 * number + 2])])

@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 
 
-class Internals:
+class FSDPInternals:
     def __init__(self, root: Any, units: list[Any]) -> None:
         self._root = root
         self._state = root._get_fsdp_state()
@@ -52,7 +52,7 @@ class Internals:
             record.all_gather_outputs = []
             vars(record).pop("_unsharded_param", None)
 
-    def align_sums(self, is_own: Callable[[], bool], note: Callable[[int], None]) -> None:
+    def align_reductions(self, is_own: Callable[[], bool], note: Callable[[int], None]) -> None:
         """Make every process send the same gradients, in the same order.
 
         `is_own()` says whether the running backward pass is for this model's gradients. `note` is

@@ -17,8 +17,8 @@ from paceline.checkpoint.discovery import choose
 from paceline.checkpoint.format.reader import Reader
 from paceline.checkpoint.loading import Load
 from paceline.checkpoint.objects import Stateful, listed, state_of
-from paceline.checkpoint.planning import Plan, holdings
-from paceline.checkpoint.staging import Buffers, Snapshot, Survey
+from paceline.checkpoint.planning import SavePlan, holdings
+from paceline.checkpoint.staging import Snapshot, StagingBuffers, Survey
 from paceline.checkpoint.storage import commit
 from paceline.checkpoint.storage import folder as folders
 from paceline.checkpoint.storage.background import Background, Write
@@ -60,8 +60,8 @@ class Checkpoints:
         self._objects = _checked_objects(state, world.rank)
         self._keep = None if keep is None else _whole_number("keep", keep, least=1)
         self._background = self._comm.context.attachment(Background)
-        self._buffers = Buffers(world.device)
-        self._plan: Plan | None = None
+        self._buffers = StagingBuffers(world.device)
+        self._plan: SavePlan | None = None
         self._side: Communicator | None = None
         self._lock: folders.Lock | None = None
         self._write: Write | None = None
@@ -120,7 +120,7 @@ class Checkpoints:
     def __repr__(self) -> str:
         return f"Checkpoints({str(self._folder)!r}, {list(self._objects)}, keep={self._keep})"
 
-    def _prepare(self, step: SupportsIndex) -> tuple[int, Survey, Plan]:
+    def _prepare(self, step: SupportsIndex) -> tuple[int, Survey, SavePlan]:
         surveys: list[Survey] = []
         values: dict[str, int] = {}
 
@@ -149,7 +149,7 @@ class Checkpoints:
                 warnings.warn(notice, stacklevel=3)
         if self._plan is None or not all(planned):
             held = self._comm.all_gather(_SAVE, holdings(outlines))
-            self._plan = Plan.for_all(outlines, held, self._comm.rank)
+            self._plan = SavePlan.for_all(outlines, held, self._comm.rank)
         return number, survey, self._plan
 
     def _to_compare(self) -> list[str]:

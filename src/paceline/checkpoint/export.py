@@ -61,12 +61,12 @@ def stored_weights(
             f"{reader.folder} has no model called {name!r}. It holds {listed(reader.names)}."
         )
     streamed = {}
-    for key, stand_in in weights.items():
-        if stored := reader.stored(stand_in):
+    for key, placeholder in weights.items():
+        if stored := reader.stored(placeholder):
             kind = dtype if dtype and stored.dtype.is_floating_point else stored.dtype
             blocks = partial(reader.blocks, stored, kind)
             streamed[plain_key(key)] = Streamed(kind, stored.shape, blocks)
-        elif stand_in is not None:
+        elif placeholder is not None:
             warnings.warn(f"{key} is not a tensor, so it is left out.", stacklevel=2)
     return streamed
 

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from paceline.checkpoint import generators
 from paceline.checkpoint.format.classes import is_named_tuple
-from paceline.checkpoint.format.reader import Reader, Stored
-from paceline.checkpoint.format.tensors import held, identity, is_divided
+from paceline.checkpoint.format.reader import Reader, StoredTensor
+from paceline.checkpoint.format.tensors import held, identity, is_sharded
 from paceline.checkpoint.format.values import Place, dtype_name, refuse_absent, spell
 from paceline.checkpoint.objects import Stateful, listed, load_into, plain_key, plan_load, refilled
 from paceline.group import PerProcess
-from paceline.tensors.sharded import Pieces
+from paceline.tensors.sharded import ShardedValue
 
 _SHOWN = 6
 
@@ -26,9 +26,9 @@ class Load:
         self._reader = reader
         self._objects = objects
         self._trees: dict[str, Any] = {}
-        self._at: dict[Place, Stored] = {}
-        self._new: dict[Stored, Tensor] = {}
-        self._fills: dict[Hashable, tuple[Stored, Pieces, Place, object]] = {}
+        self._at: dict[Place, StoredTensor] = {}
+        self._new: dict[StoredTensor, Tensor] = {}
+        self._fills: dict[Hashable, tuple[StoredTensor, ShardedValue, Place, object]] = {}
         self._misfits: list[str] = []
 
     def plan(self) -> None:
@@ -55,8 +55,8 @@ class Load:
 
     @torch.no_grad()
     def read(self) -> None:
-        for stored, pieces, _, _ in self._fills.values():
-            self._reader.fill(stored, pieces.boxes)
+        for stored, sharded, _, _ in self._fills.values():
+            self._reader.fill(stored, sharded.shards)
 
     def hand_over(self, device: torch.device) -> None:
         self._fills.clear()
@@ -65,12 +65,12 @@ class Load:
             load_into(obj, self._trees.pop(name))
         generators.restore(self._random, device)  # Last, since loading may draw from them.
 
-    def _note(self, stand_in: Tensor | Pieces, place: Place) -> Any:
-        if stored := self._reader.stored(stand_in):
+    def _note(self, placeholder: Tensor | ShardedValue, place: Place) -> Any:
+        if stored := self._reader.stored(placeholder):
             self._at[tuple(map(plain_key, place))] = stored
-        return stand_in
+        return placeholder
 
-    def _aim(self, target: Tensor | Pieces, place: Place) -> Any:
+    def _aim(self, target: Tensor | ShardedValue, place: Place) -> Any:
         """Arrange for a tensor of the planned tree to be filled, and return what stands there."""
         stored = self._reader.stored(target) or self._at.get(tuple(map(plain_key, place)))
         if stored is None:
@@ -83,7 +83,7 @@ class Load:
                 f"and {_described(target)} in this run."
             )
         else:
-            if isinstance(target, Tensor) and target.is_meta and not is_divided(target):
+            if isinstance(target, Tensor) and target.is_meta and not is_sharded(target):
                 if stored not in self._new:
                     self._new[stored] = torch.empty_like(target, device="cpu")
                 target = self._new[stored]
@@ -102,12 +102,14 @@ def _converts(saved: torch.dtype, live: torch.dtype) -> bool:
     return saved == live or (saved.is_floating_point and live.is_floating_point)
 
 
-def _described(tensor: Tensor | Pieces | Stored) -> str:
+def _described(tensor: Tensor | ShardedValue | StoredTensor) -> str:
     return f"{dtype_name(tensor.dtype)} of shape {tuple(tensor.shape)}"
 
 
-def _map_tensors(tree: Any, place: Place, change: Callable[[Tensor | Pieces, Place], Any]) -> Any:
-    if isinstance(tree, Tensor | Pieces):
+def _map_tensors(
+    tree: Any, place: Place, change: Callable[[Tensor | ShardedValue, Place], Any]
+) -> Any:
+    if isinstance(tree, Tensor | ShardedValue):
         return change(tree, place)
     if isinstance(tree, dict):
         changed = copy.copy(tree)

@@ -19,10 +19,10 @@ from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from paceline.checkpoint.format.classes import is_named_tuple
-from paceline.checkpoint.format.tensors import held, is_divided
+from paceline.checkpoint.format.tensors import held, is_sharded
 from paceline.checkpoint.format.values import Place, spell
 from paceline.group import PerProcess
-from paceline.tensors.sharded import Pieces, is_dtensor
+from paceline.tensors.sharded import ShardedValue, is_dtensor
 
 _SHOWN = 6
 
@@ -116,7 +116,7 @@ def _for_module(current: Mapping[Any, Any], saved: Any, place: Place) -> Any:
     _refuse_other_keys(dict.fromkeys(map(plain_key, current)), saved, place)
     plan = {}
     for key, value in current.items():
-        if str(key).endswith("_extra_state") or not isinstance(value, Tensor | Pieces):
+        if str(key).endswith("_extra_state") or not isinstance(value, Tensor | ShardedValue):
             plan[key] = _for_anything(value, saved[plain_key(key)], (*place, key))
         elif isinstance(value, Tensor) and nn.parameter.is_lazy(value):
             plan[key] = saved[plain_key(key)]
@@ -183,7 +183,7 @@ def _for_anything(current: Any, saved: Any, place: Place) -> Any:
     uses the old one's memory.
     """
     if isinstance(saved, Tensor):
-        if is_divided(current):
+        if is_sharded(current):
             return current
         if isinstance(current, Tensor) and not (current.is_cpu or current.is_meta):
             return torch.empty(saved.shape, dtype=saved.dtype, device=current.device)

@@ -12,10 +12,10 @@ import torch
 
 from paceline.checkpoint.format.regions import Region, cut, tiles
 from paceline.checkpoint.format.values import dtype_name
-from paceline.tensors.sharded import Index, Pieces
+from paceline.tensors.sharded import Index, ShardedValue
 
 # Smaller plain tensors come from the main process, as the values beside them do.
-_WORTH_DEALING_BYTES = 64 * 2**10
+_WORTH_BALANCING_BYTES = 64 * 2**10
 
 
 class Outline(NamedTuple):
@@ -28,25 +28,25 @@ class Outline(NamedTuple):
 class Chunk:
     key: str
     region: Region
-    box: int  # Which of the writer's boxes it lies in.
+    shard: int  # Which of the writer's shards it lies in.
 
     @cached_property
     def name(self) -> str:
         return f"{self.key}{self.region}"
 
 
-def outline_of(pieces: Pieces, *, divided: bool) -> Outline:
-    held = (Region(offsets, tuple(part.shape)) for offsets, part in pieces.boxes)
-    return Outline(pieces.dtype, tuple(pieces.shape), tuple(held) if divided else None)
+def outline_of(value: ShardedValue, *, sharded: bool) -> Outline:
+    held = (Region(offsets, tuple(part.shape)) for offsets, part in value.shards)
+    return Outline(value.dtype, tuple(value.shape), tuple(held) if sharded else None)
 
 
 def holdings(outlines: Mapping[str, Outline]) -> list[tuple[Region, ...]]:
-    """What the other processes cannot know: this one's boxes of each sharded tensor."""
+    """What the other processes cannot know: this one's shards of each sharded tensor."""
     return [outline.held for outline in outlines.values() if outline.held is not None]
 
 
 @dataclass(frozen=True)
-class Plan:
+class SavePlan:
     """Good for as long as every process's outlines stay the same."""
 
     outlines: Mapping[str, Outline]
@@ -54,14 +54,14 @@ class Plan:
     table: dict[str, Any]  # As state.json has it; only on the main process.
 
     @classmethod
-    def for_one(cls, outlines: Mapping[str, Outline], rank: int) -> "Plan":
+    def for_one(cls, outlines: Mapping[str, Outline], rank: int) -> "SavePlan":
         chunks = [chunk for key, one in outlines.items() for chunk in _whole(key, one)]
         return cls(outlines, chunks, _table(outlines, [(rank, chunk) for chunk in chunks]))
 
     @classmethod
     def for_all(
         cls, outlines: Mapping[str, Outline], held: Sequence[list[tuple[Region, ...]]], rank: int
-    ) -> "Plan":
+    ) -> "SavePlan":
         """Every process comes to the same division, from all processes' `holdings`."""
         loads = [0] * len(held)
         given: list[tuple[int, Chunk]] = []
@@ -70,22 +70,22 @@ class Plan:
             loads[writer] += chunk.region.numel * outlines[chunk.key].dtype.itemsize
             given.append((writer, chunk))
 
-        divided = [key for key, outline in outlines.items() if outline.held is not None]
-        for key, by_rank in zip(divided, zip(*held, strict=True), strict=True):
-            for box, holders in _holders(key, outlines[key], by_rank).items():
-                for region in cut(box, outlines[key].dtype.itemsize):
+        sharded = [key for key, outline in outlines.items() if outline.held is not None]
+        for key, by_rank in zip(sharded, zip(*held, strict=True), strict=True):
+            for shard, holders in _holders(key, outlines[key], by_rank).items():
+                for region in cut(shard, outlines[key].dtype.itemsize):
                     writer = min(holders, key=loads.__getitem__)
                     give(writer, Chunk(key, region, holders[writer]))
 
-        dealt = []
+        balanced = []
         for key, outline in outlines.items():
             for chunk in _whole(key, outline) if outline.held is None else ():
-                if math.prod(outline.shape) * outline.dtype.itemsize < _WORTH_DEALING_BYTES:
+                if math.prod(outline.shape) * outline.dtype.itemsize < _WORTH_BALANCING_BYTES:
                     give(0, chunk)
                 else:
-                    dealt.append((chunk.region.numel * outline.dtype.itemsize, chunk))
+                    balanced.append((chunk.region.numel * outline.dtype.itemsize, chunk))
         lightest = sorted((load, writer) for writer, load in enumerate(loads))
-        for size, chunk in sorted(dealt, key=lambda item: -item[0]):
+        for size, chunk in sorted(balanced, key=lambda item: -item[0]):
             load, writer = lightest[0]
             heapq.heapreplace(lightest, (load + size, writer))
             give(writer, chunk)
@@ -102,11 +102,11 @@ def _whole(key: str, outline: Outline) -> list[Chunk]:
 def _holders(
     key: str, outline: Outline, by_rank: Sequence[tuple[Region, ...]]
 ) -> dict[Region, dict[int, int]]:
-    """For each box, the ranks that hold it, and which of their boxes it is."""
+    """For each shard, the ranks that hold it, and which of their shards it is."""
     holders: dict[Region, dict[int, int]] = defaultdict(dict)
-    for rank, boxes in enumerate(by_rank):
-        for number, box in enumerate(boxes):
-            holders[box][rank] = number
+    for rank, shards in enumerate(by_rank):
+        for number, shard in enumerate(shards):
+            holders[shard][rank] = number
     if not tiles(list(holders), outline.shape):
         shown = ", ".join(map(str, list(holders)[:8])) or "nothing"
         raise ValueError(

@@ -54,7 +54,7 @@ def _digest(node: Any, survey: Survey) -> int:
     digest = xxhash.xxh3_64(ascii(node).encode())
     for key in _tensor_keys(node):
         if survey.common.outlines[key].held is None:
-            for _, part in survey.common.tensors[key].boxes:
+            for _, part in survey.common.tensors[key].shards:
                 # An odd stride, so as not to fall on one column.
                 sample = part.reshape(-1)[:: part.numel() // _SAMPLED_ELEMENTS | 1]
                 plain = torch.empty(sample.shape, dtype=sample.dtype, device="cpu").copy_(sample)

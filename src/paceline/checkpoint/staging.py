@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from paceline.checkpoint import generators
-from paceline.checkpoint.format.tensors import held, identity, is_divided, is_raw
+from paceline.checkpoint.format.tensors import held, identity, is_raw, is_sharded
 from paceline.checkpoint.format.values import Encoder, Place, spell
-from paceline.checkpoint.planning import Chunk, Outline, Plan, outline_of
-from paceline.tensors.sharded import Pieces
+from paceline.checkpoint.planning import Chunk, Outline, SavePlan, outline_of
+from paceline.tensors.sharded import ShardedValue
 
 # A power of two, to which torch rounds pinned memory up.
 _SLAB_BYTES = 256 * 2**20
@@ -26,28 +26,28 @@ class _Own(Encoder):
     prefix = "process"
 
     def __init__(self) -> None:
-        self.tensors: dict[str, Pieces] = {}
+        self.tensors: dict[str, ShardedValue] = {}
         self.outlines: dict[str, Outline] = {}
         # Each tensor is kept, so that a later one cannot take its identity.
         self._seen: dict[Hashable, tuple[str, object]] = {}
 
-    def tensor(self, tensor: Tensor | Pieces, place: Place) -> str:
-        if is_divided(tensor):
+    def tensor(self, tensor: Tensor | ShardedValue, place: Place) -> str:
+        if is_sharded(tensor):
             raise TypeError(f"{spell(place)} is sharded, so it does not belong in a PerProcess.")
         return self._add(tensor, place)
 
     def per_process(self, value: Any, place: Place) -> int:
         raise TypeError(f"{spell(place)} is a PerProcess inside another. Keep the outer one.")
 
-    def _add(self, tensor: Tensor | Pieces, place: Place) -> str:
-        pieces, same = held(tensor, place), identity(tensor)
+    def _add(self, tensor: Tensor | ShardedValue, place: Place) -> str:
+        value, same = held(tensor, place), identity(tensor)
         if same not in self._seen:
             key = "/".join(map(str, (self.prefix, *place)))
             while key in self.tensors:
                 key += "'"
             self._seen[same] = key, tensor
-            self.tensors[key] = pieces
-            self.outlines[key] = outline_of(pieces, divided=is_divided(tensor))
+            self.tensors[key] = value
+            self.outlines[key] = outline_of(value, sharded=is_sharded(tensor))
         return self._seen[same][0]
 
 
@@ -62,7 +62,7 @@ class _Common(_Own):
         self.own_values: list[Any] = []
         self.own_places: list[str] = []
 
-    def tensor(self, tensor: Tensor | Pieces, place: Place) -> str:
+    def tensor(self, tensor: Tensor | ShardedValue, place: Place) -> str:
         return self._add(tensor, place)
 
     def per_process(self, value: Any, place: Place) -> int:
@@ -98,19 +98,19 @@ class Snapshot:
     tensors: dict[str, Tensor]
 
 
-class Buffers:
+class StagingBuffers:
     """Memory that every save reuses: touching fresh pages takes longer than the copy itself."""
 
     def __init__(self, device: torch.device) -> None:
         self._pinned = device.type == "cuda"
         self._slabs: list[Tensor] = []
 
-    def snapshot(self, survey: Survey, plan: Plan, rank: int) -> Snapshot:
+    def snapshot(self, survey: Survey, plan: SavePlan, rank: int) -> Snapshot:
         """The last snapshot must have been written, since this one takes its memory."""
-        own = Plan.for_one(survey.own.outlines, rank)
-        pieces = survey.common.tensors | survey.own.tensors
+        own = SavePlan.for_one(survey.own.outlines, rank)
+        value = survey.common.tensors | survey.own.tensors
         sources = {
-            chunk.name: _source(pieces[chunk.key], chunk) for chunk in (*plan.mine, *own.mine)
+            chunk.name: _source(value[chunk.key], chunk) for chunk in (*plan.mine, *own.mine)
         }
         process = {"values": survey.common.own_values, "random": survey.random}
         return Snapshot(
@@ -149,8 +149,8 @@ class Buffers:
             return torch.frombuffer(mmap.mmap(-1, size), dtype=torch.uint8)
 
 
-def _source(pieces: Pieces, chunk: Chunk) -> Tensor:
-    offsets, part = pieces.boxes[chunk.box]
+def _source(value: ShardedValue, chunk: Chunk) -> Tensor:
+    offsets, part = value.shards[chunk.shard]
     if part.shape == chunk.region.sizes:
         return part
     return part[chunk.region.slices(offsets)]

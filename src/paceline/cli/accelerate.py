@@ -30,7 +30,7 @@ def main(argv: Sequence[str]) -> int:
         return run_job(plan.job)
 
 
-def read_plan(argv: Sequence[str]) -> planning.Plan:
+def read_plan(argv: Sequence[str]) -> planning.LaunchPlan:
     given = vars(_parser().parse_args(argv))
     command, is_module, path = given.pop("command"), given.pop("module"), given.pop("config_file")
     command = command[1:] if command[:1] == ["--"] else command

@@ -83,7 +83,7 @@ class AcceleratedOptimizer(Optimizer):
 
 
 class AcceleratedScheduler:
-    """It steps once for each process, since the script counted batches before they were dealt."""
+    """It steps once for each process, since the script counted batches before sharding them."""
 
     def __init__(
         self,

@@ -279,6 +279,6 @@ class GradientState:
 
     @property
     def remainder(self) -> int:
-        """How many samples of the present round are no padding; -1 if it has none."""
+        """How many samples of the present global batch are no padding; -1 if it has none."""
         loop = loops.current_loop()
-        return -1 if loop is None or loop.round.keep is None else loop.round.keep
+        return -1 if loop is None or loop.layout.keep is None else loop.layout.keep

@@ -1,4 +1,4 @@
-"""Deal batches to processes."""
+"""Give batches to ranks."""
 
 from paceline.data.one_pass import shard
 from paceline.data.steps import Step, Steps

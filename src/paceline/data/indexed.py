@@ -49,7 +49,7 @@ def first_batch(loader: Any) -> int | None:
     return fingerprints.of_batch(loader[0]) if type(loader) in _SEQUENCES and len(loader) else None
 
 
-class Ticket(NamedTuple):
+class BatchRequest(NamedTuple):
     """All that is needed to load one batch, in any process."""
 
     epoch: Epoch
@@ -57,7 +57,7 @@ class Ticket(NamedTuple):
     key: Any  # What the sampler gave: an index, or a list of them.
 
 
-class Indexed(Source):
+class IndexedSource(Source):
     def __init__(self, loader: Any) -> None:
         self._loader = loader
         if isinstance(loader, DataLoader):
@@ -82,9 +82,9 @@ class Indexed(Source):
         whole = self._keys(epoch)
         first = list(itertools.islice(whole, _FINGERPRINTED))
         keys = itertools.islice(itertools.chain(first, whole), start.taken, None)
-        tickets = (Ticket(epoch, *numbered) for numbered in enumerate(keys, start.taken))
-        everyones, ahead = itertools.tee(tickets)
-        mine = (ticket for ticket in ahead if wanted(ticket.number))
+        requests = (BatchRequest(epoch, *numbered) for numbered in enumerate(keys, start.taken))
+        everyones, ahead = itertools.tee(requests)
+        mine = (request for request in ahead if wanted(request.number))
         order = fingerprints.of_keys(first, self._loader)
         return _IndexedCursor(everyones, self._load(epoch, mine), wanted, start.taken, order)
 
@@ -107,31 +107,33 @@ class Indexed(Source):
                 return
 
     def _load(
-        self, epoch: Epoch, tickets: Generator[Ticket, None, None]
+        self, epoch: Epoch, requests: Generator[BatchRequest, None, None]
     ) -> Generator[Any, None, None]:
         loader = self._loader
         if isinstance(loader, DataLoader) and loader.num_workers > 0:
-            # Unread tickets would tie resting workers to the loader, so that neither were freed.
-            with workers_for(loader, self._worker_loader) as ours, contextlib.closing(tickets):
+            # Unread requests would tie resting workers to the loader, so that neither were freed.
+            with workers_for(loader, self._worker_loader) as ours, contextlib.closing(requests):
                 sampler: Any = ours.sampler
-                sampler.tickets = tickets
+                sampler.requests = requests
                 assert ours.generator is not None
                 ours.generator.manual_seed(epoch.batch_seed(-1))
                 yield from ours
             return
         # On CUDA, `to_device` pins what needs it.
-        for ticket in tickets:
-            yield self._fetch.here(ticket)
+        for request in requests:
+            yield self._fetch.here(request)
 
     def _worker_loader(self) -> DataLoader[Any]:
         fetch = copy.copy(self._fetch)
-        return loader_like(self._loader, fetch, _unchanged, sampler=_Tickets(), batch_size=None)
+        return loader_like(
+            self._loader, fetch, _unchanged, sampler=_RequestSampler(), batch_size=None
+        )
 
 
 class _IndexedCursor(Cursor):
     def __init__(
         self,
-        tickets: Iterator[Ticket],
+        requests: Iterator[BatchRequest],
         batches: Generator[Any, None, None],
         wanted: Callable[[int], bool],
         taken: int,
@@ -139,14 +141,14 @@ class _IndexedCursor(Cursor):
     ) -> None:
         self.taken = taken
         self.order = order
-        self._tickets = tickets
+        self._requests = requests
         self._batches = batches
         self._wanted = wanted
-        self._seen: deque[Ticket] = deque()
+        self._seen: deque[BatchRequest] = deque()
 
     def available(self, most: int) -> int:
         if len(self._seen) < most:
-            self._seen.extend(itertools.islice(self._tickets, most - len(self._seen)))
+            self._seen.extend(itertools.islice(self._requests, most - len(self._seen)))
         return min(most, len(self._seen))
 
     def take(self) -> Any:
@@ -170,17 +172,17 @@ class _Numbers:
         return iter(range(len(self)))
 
 
-class _Tickets:
+class _RequestSampler:
     """A sampler whose contents can change from one epoch to the next."""
 
-    tickets: Iterable[Ticket] = ()
+    requests: Iterable[BatchRequest] = ()
 
-    def __iter__(self) -> Iterator[Ticket]:
-        return iter(self.tickets)
+    def __iter__(self) -> Iterator[BatchRequest]:
+        return iter(self.requests)
 
 
 class _Fetch:
-    """Loads the batch that a ticket names. In a worker, it is the dataset."""
+    """Loads the batch that a request names. In a worker, it is the dataset."""
 
     def __init__(self, dataset: Any, collate: Callable[[Any], Any], batched: bool) -> None:
         self.dataset = dataset
@@ -197,19 +199,19 @@ class _Fetch:
     def forget(self) -> None:
         self.dataset, self._collate = None, _unchanged
 
-    def here(self, ticket: Ticket) -> Any:
+    def here(self, request: BatchRequest) -> Any:
         if not self._may_draw:
-            return self._batch(ticket.key)
+            return self._batch(request.key)
         with self._generators:
-            self._generators.seed(ticket.epoch.batch_seed(ticket.number))
-            return self._batch(ticket.key)
+            self._generators.seed(request.epoch.batch_seed(request.number))
+            return self._batch(request.key)
 
-    def __getitem__(self, ticket: Ticket) -> Any:
-        if ticket.epoch.number != self._epoch:  # A persistent worker has its own copy.
-            self._epoch = ticket.epoch.number
+    def __getitem__(self, request: BatchRequest) -> Any:
+        if request.epoch.number != self._epoch:  # A persistent worker has its own copy.
+            self._epoch = request.epoch.number
             set_epoch(self.dataset, self._epoch)
-        self._generators.seed(ticket.epoch.batch_seed(ticket.number))
-        return self._batch(ticket.key)
+        self._generators.seed(request.epoch.batch_seed(request.number))
+        return self._batch(request.key)
 
     def _batch(self, key: Any) -> Any:
         if not self._batched:

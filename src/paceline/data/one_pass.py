@@ -3,7 +3,7 @@
 from collections.abc import Generator, Iterable
 from typing import TypeVar
 
-from paceline.data.sharder import Dealer, Hand
+from paceline.data.sharder import BatchSharder, GlobalBatch
 from paceline.data.source import Epoch, Reading
 from paceline.data.steps import checked_count
 from paceline.group import Group
@@ -24,25 +24,27 @@ def shard(
             same seed and epoch are the same.
     """
     number = None if epoch is None else checked_count("epoch", epoch, least=0)
-    dealer = Dealer("shard", world, loader, reading)
+    sharder = BatchSharder("shard", world, loader, reading)
     comm = comm_of(world)
     loop = comm.begin_loop()
 
     def batches() -> Generator[T, None, None]:
-        for hand in single_hands(dealer, world, Epoch(dealer.seed, number), in_step=False):
-            for batch in hand.batches:
+        for global_batch in one_batch_per_rank(
+            sharder, world, Epoch(sharder.seed, number), in_step=False
+        ):
+            for batch in global_batch.batches:
                 with comm.inside_loop(loop):
                     yield to_device(batch, world.device)
 
     return batches()
 
 
-def single_hands(
-    dealer: Dealer, group: Group, epoch: Epoch, *, in_step: bool
-) -> Generator[Hand, None, None]:
-    """Hands of one batch a process. Their `counts` can be trusted only `in_step`."""
-    if dealer.reading == "own" and not in_step:
-        for batch in dealer.own_batches(epoch):
-            yield Hand([batch], [1] * group.size)
+def one_batch_per_rank(
+    sharder: BatchSharder, group: Group, epoch: Epoch, *, in_step: bool
+) -> Generator[GlobalBatch, None, None]:
+    """Global batches of one batch a rank. Their `counts` can be trusted only `in_step`."""
+    if sharder.reading == "own" and not in_step:
+        for batch in sharder.own_batches(epoch):
+            yield GlobalBatch([batch], [1] * group.size)
     else:
-        yield from dealer.hands(epoch, group.size)
+        yield from sharder.global_batches(epoch, group.size)

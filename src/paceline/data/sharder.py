@@ -1,4 +1,4 @@
-"""Cutting a loader's batches into hands, and giving each process its part of each hand."""
+"""Cut a loader's batches into global batches, and give each rank its microbatches of each."""
 
 import contextlib
 import dataclasses
@@ -10,27 +10,27 @@ from typing import Any, get_args
 
 import torch
 
-from paceline.data.indexed import Indexed, first_batch, is_indexed
+from paceline.data.indexed import IndexedSource, first_batch, is_indexed
 from paceline.data.source import Cursor, Epoch, Place, Reading, Source
 from paceline.data.splits import is_split
-from paceline.data.streams import Stream, has_state, saved_state
+from paceline.data.streams import StreamSource, has_state, saved_state
 from paceline.group import Group
 from paceline.group.group import comm_of
 
 
 @dataclass(slots=True)
-class Hand:
-    """Consecutive batches, counted over all processes."""
+class GlobalBatch:
+    """The consecutive batches of one step, counted over all ranks. Each is a microbatch."""
 
     batches: list[Any]  # This process's.
     counts: list[int]  # How many each process has.
     last: bool = False
     place: Place = dataclasses.field(default_factory=Place)  # Just after it.
-    turn: int = 0  # Where each process reads its own: who is first in the next hand.
+    turn: int = 0  # Where each process reads its own: who is first in the next one.
 
 
-class Dealer:
-    """Every member builds it, and reads its hands, together.
+class BatchSharder:
+    """Every rank builds it, and reads its global batches, together with the others.
 
     Attributes:
         seed: the main process's, which follows `paceline.seed` unless one is given.
@@ -57,7 +57,7 @@ class Dealer:
         agreed = {"reading": reading, **(settings or {})}
         if reading == "all":
             agreed |= shape or {}
-        stateful = isinstance(source, Stream) and has_state(loader)
+        stateful = isinstance(source, StreamSource) and has_state(loader)
         self._stateful_loader = loader if stateful else None
         seed = torch.initial_seed() if seed is None else seed
         first = first_batch(loader) if reading == "all" and comm.size > 1 else None
@@ -75,15 +75,15 @@ class Dealer:
             self.batches = None if None in lengths else sum(lengths)
             self.shape = self.shape | {"samples": None}
 
-    def hands(
+    def global_batches(
         self,
         epoch: Epoch,
-        per_hand: int,
+        per_step: int,
         start: Place | None = None,
         turn: int = 0,
         *,
         find_last: bool = False,
-    ) -> Generator[Hand, None, None]:
+    ) -> Generator[GlobalBatch, None, None]:
         """`find_last` sets `last` and `place`, at the price of reading a stream one batch ahead."""
         comm, start = self._comm, start or Place()
         if self._source is None:
@@ -91,20 +91,20 @@ class Dealer:
         elif self.reading == "own" and comm.size > 1:
             with self._own_cursor(epoch, start) as cursor:
                 _warn_of_another_epoch(cursor, start)
-                yield from self._own_hands(cursor, per_hand, turn)
+                yield from self._cut_own(cursor, per_step, turn)
         else:
             sends = self.reading == "main"
 
             def wanted(number: int) -> bool:
-                return sends or holder(number, per_hand, comm.size) == comm.rank
+                return sends or rank_of(number, per_step, comm.size) == comm.rank
 
             with contextlib.closing(self._source.open(epoch, start, wanted)) as cursor:
                 if not sends:
                     self._compare_orders(cursor)
                 if comm.rank == 0:
                     _warn_of_another_epoch(cursor, start)
-                hands = self._common_hands(cursor, per_hand, find_last, keep_all=sends)
-                yield from self._sent(hands) if sends else hands
+                global_batches = self._cut_common(cursor, per_step, find_last, keep_all=sends)
+                yield from self._sent(global_batches) if sends else global_batches
 
     def pass_over(self, epoch: Epoch) -> None:
         if self._source is not None:
@@ -124,47 +124,49 @@ class Dealer:
         epoch = dataclasses.replace(epoch, owner=self._comm.rank)
         return contextlib.closing(self._source.open(epoch, start, lambda _: True))
 
-    def _common_hands(
-        self, cursor: Cursor, per_hand: int, find_last: bool, keep_all: bool
-    ) -> Iterator[Hand]:
+    def _cut_common(
+        self, cursor: Cursor, per_step: int, find_last: bool, keep_all: bool
+    ) -> Iterator[GlobalBatch]:
         rank, size = self._comm.rank, self._comm.size
         while cursor.available(1):
-            hand, count = Hand([], [0] * size), 0
-            while count < per_hand and cursor.available(1):
+            global_batch, count = GlobalBatch([], [0] * size), 0
+            while count < per_step and cursor.available(1):
                 batch = cursor.take()
-                hand.counts[count % size] += 1
+                global_batch.counts[count % size] += 1
                 if keep_all or count % size == rank:
-                    hand.batches.append(batch)
+                    global_batch.batches.append(batch)
                 count += 1
             if find_last:
                 cursor.remember()
-                hand.last, hand.place = not cursor.available(1), cursor.place()
-            yield hand
+                global_batch.last, global_batch.place = not cursor.available(1), cursor.place()
+            yield global_batch
 
-    def _sent(self, hands: Iterator[Hand]) -> Iterator[Hand]:
+    def _sent(self, global_batches: Iterator[GlobalBatch]) -> Iterator[GlobalBatch]:
         comm = self._comm
-        for hand in hands:
-            shares = [hand.batches[rank :: comm.size] for rank in range(comm.size)]
-            place = Place(hand.place.taken, order=hand.place.order)
-            comm.broadcast(_SENDING, ([[], *shares[1:]], hand.counts, hand.last, place))
-            yield dataclasses.replace(hand, batches=shares[0])
-            if hand.last:
+        for global_batch in global_batches:
+            shares = [global_batch.batches[rank :: comm.size] for rank in range(comm.size)]
+            place = Place(global_batch.place.taken, order=global_batch.place.order)
+            comm.broadcast(
+                _SENDING, ([[], *shares[1:]], global_batch.counts, global_batch.last, place)
+            )
+            yield dataclasses.replace(global_batch, batches=shares[0])
+            if global_batch.last:
                 return
         comm.broadcast(_SENDING, None)
 
-    def _received(self) -> Iterator[Hand]:
+    def _received(self) -> Iterator[GlobalBatch]:
         while (sent := self._comm.broadcast(_SENDING, None)) is not None:
             shares, counts, last, place = sent
-            yield Hand(shares[self._comm.rank], counts, last, place)
+            yield GlobalBatch(shares[self._comm.rank], counts, last, place)
             if last:
                 return
 
-    def _own_hands(self, cursor: Cursor, per_hand: int, turn: int) -> Iterator[Hand]:
-        """A process that runs out leaves its turns to the others, so hands stay full."""
+    def _cut_own(self, cursor: Cursor, per_step: int, turn: int) -> Iterator[GlobalBatch]:
+        """A rank that runs out leaves its turns to the others, so global batches stay full."""
         comm = self._comm
         limits = [math.inf] * comm.size
         while True:
-            counts, next_turn = deal_in_turn(per_hand, limits, turn)
+            counts, next_turn = round_robin(per_step, limits, turn)
             cursor.available(counts[comm.rank])
             cursor.remember()
             held = comm.all_gather(
@@ -181,7 +183,7 @@ class Dealer:
                 return
             limits = [0 if has == needs else math.inf for has, needs in pairs]
             batches, turn = [cursor.take() for _ in range(counts[comm.rank])], next_turn
-            yield Hand(batches, counts, not any(limits), cursor.place(), turn)
+            yield GlobalBatch(batches, counts, not any(limits), cursor.place(), turn)
             if not any(limits):
                 return
 
@@ -191,7 +193,7 @@ class Dealer:
         cursor.available(1)
         orders = self._comm.all_gather("the start of an epoch", cursor.order)
         cursor.order = orders[0]  # It is saved, and a saved position is the same on all.
-        if isinstance(self._source, Stream):
+        if isinstance(self._source, StreamSource):
             self._warn_of_other_batches(orders)
         elif other := _first_to_differ(orders):
             raise ValueError(
@@ -246,13 +248,13 @@ def _checked_reading(reading: Reading, loader: Any, group: Group) -> Reading:
 
 def _source(loader: Any) -> Source:
     if is_indexed(loader) and not isinstance(loader, Mapping):
-        return Indexed(loader)
+        return IndexedSource(loader)
     if not isinstance(loader, Iterable) or isinstance(loader, Mapping | str | bytes | set):
         raise TypeError(
             f"The loader is a {type(loader).__name__}. Pass a DataLoader, a list, or any other "
             "iterable that gives batches in a fixed order."
         )
-    return Stream(loader)
+    return StreamSource(loader)
 
 
 def _refuse_differences(terms: tuple[dict[str, Any], ...]) -> None:
@@ -266,21 +268,21 @@ def _refuse_differences(terms: tuple[dict[str, Any], ...]) -> None:
                 )
 
 
-def holder(number: int, per_hand: int, size: int) -> int:
-    """The rank that gets an epoch's batch `number`. Every hand starts again at rank 0."""
-    return number % per_hand % size
+def rank_of(number: int, per_step: int, size: int) -> int:
+    """The rank that gets an epoch's batch `number`. Every step starts again at rank 0."""
+    return number % per_step % size
 
 
-def deal_in_turn(count: int, limits: Sequence[float], first: int) -> tuple[list[int], int]:
-    """Deal `count` round a table from seat `first`, passing over seats that reach their limit.
+def round_robin(count: int, limits: Sequence[float], first: int) -> tuple[list[int], int]:
+    """Give out `count` batches in turn from rank `first`, passing over ranks at their limit.
 
-    Returns each seat's number, and the seat whose turn comes next.
+    Returns each rank's number, and the rank whose turn comes next.
     """
-    dealt = [0] * len(limits)
-    seats = [*range(first, len(limits)), *range(first)]
-    while count and (seats := [seat for seat in seats if dealt[seat] < limits[seat]][:count]):
-        for seat in seats:
-            dealt[seat] += 1
-        count -= len(seats)
-        first = (seats[-1] + 1) % len(limits)
-    return dealt, first
+    given = [0] * len(limits)
+    ranks = [*range(first, len(limits)), *range(first)]
+    while count and (ranks := [rank for rank in ranks if given[rank] < limits[rank]][:count]):
+        for rank in ranks:
+            given[rank] += 1
+        count -= len(ranks)
+        first = (ranks[-1] + 1) % len(limits)
+    return given, first

@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from paceline.data.sharder import Dealer, Hand
+from paceline.data.sharder import BatchSharder, GlobalBatch
 from paceline.data.source import Epoch, Place, Reading
 from paceline.data.streams import ONLY_ONCE, is_read_once
 from paceline.group import Group, PerProcess
@@ -18,7 +18,7 @@ from paceline.tensors.rng import checked_seed
 T = TypeVar("T")
 
 
-class Deal(NamedTuple):
+class Assignment(NamedTuple):
     """What an engine must know of a step besides this process's batches."""
 
     ranks: list[int]
@@ -39,7 +39,7 @@ class Step(Generic[T]):
     epoch: int
     ends_epoch: bool
     batches: list[T] = field(repr=False)
-    _deal: Deal = field(repr=False, compare=False)
+    _assignment: Assignment = field(repr=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,13 +56,13 @@ class _Position:
 class _Open:
     """An epoch that is being read."""
 
-    hands: Generator[Hand, None, None] | None = None
-    at: _Position | None = None  # Where its next hand starts.
+    global_batches: Generator[GlobalBatch, None, None] | None = None
+    at: _Position | None = None  # Where its next step starts.
 
     def close(self) -> None:
-        hands, self.hands, self.at = self.hands, None, None
-        if hands is not None:
-            hands.close()
+        global_batches, self.global_batches, self.at = self.global_batches, None, None
+        if global_batches is not None:
+            global_batches.close()
 
 
 class Steps(Generic[T]):
@@ -97,8 +97,8 @@ class Steps(Generic[T]):
             raise ValueError(f"epochs={epochs}, but {ONLY_ONCE}")
         settings = {"batches_per_step": self._per_step, "epochs": epochs, "max_steps": max_steps}
         seed = None if seed is None else checked_seed(seed)
-        self._dealer = Dealer("Steps", world, loader, reading, seed, settings)
-        if self._dealer.batches == 0:
+        self._sharder = BatchSharder("Steps", world, loader, reading, seed, settings)
+        if self._sharder.batches == 0:
             raise ValueError(_EMPTY)
         if self._per_step % world.size:
             fitting = -(-self._per_step // world.size) * world.size
@@ -107,7 +107,7 @@ class Steps(Generic[T]):
                 f"processes, so some will be idle in every step. {fitting} would keep all busy.",
                 stacklevel=2,
             )
-        self._seed = self._dealer.seed
+        self._seed = self._sharder.seed
         self._position = _Position()
         self._open = _Open()
         self._epochs_begun = 0
@@ -117,12 +117,12 @@ class Steps(Generic[T]):
         if self._epochs is None:
             assert self._max_steps is not None
             return self._max_steps
-        if self._dealer.batches is None:
+        if self._sharder.batches is None:
             raise TypeError(
                 "len(steps) is unknown, because the loader has no length. "
                 "Give max_steps and no epochs, or give the loader a __len__."
             )
-        total = self._epochs * -(-self._dealer.batches // self._per_step)
+        total = self._epochs * -(-self._sharder.batches // self._per_step)
         return total if self._max_steps is None else min(total, self._max_steps)
 
     def __bool__(self) -> bool:
@@ -130,7 +130,7 @@ class Steps(Generic[T]):
 
     def __iter__(self) -> Iterator[Step[T]]:
         # What cannot seek stays open between loops. All else gives up its workers.
-        epoch = _Open() if self._dealer.seeks else self._open
+        epoch = _Open() if self._sharder.seeks else self._open
         try:
             while not self._is_over():
                 yield self._next(epoch)
@@ -150,7 +150,7 @@ class Steps(Generic[T]):
             "fit": self._fit(),
         }
         place = copy.deepcopy(vars(position.place))
-        differs = self._dealer.reading == "own" or self._dealer.has_state
+        differs = self._sharder.reading == "own" or self._sharder.has_state
         return state | {"place": PerProcess(place) if differs else place}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -167,26 +167,30 @@ class Steps(Generic[T]):
 
     def _next(self, epoch: _Open) -> Step[T]:
         start = self._position
-        if epoch.hands is None or epoch.at is not start:  # A checkpoint may have been loaded.
+        if (
+            epoch.global_batches is None or epoch.at is not start
+        ):  # A checkpoint may have been loaded.
             epoch.close()
-            epoch.hands = self._hands(start)
+            epoch.global_batches = self._global_batches(start)
         epoch.at = None  # If reading fails, the next loop opens the epoch again.
-        hand = next(epoch.hands, None)
-        if hand is None:
+        global_batch = next(epoch.global_batches, None)
+        if global_batch is None:
             raise ValueError(_nothing_in(start))
-        step = self._step(hand)
-        self._position = epoch.at = self._after(hand)
-        if hand.last or self._is_over():
+        step = self._step(global_batch)
+        self._position = epoch.at = self._after(global_batch)
+        if global_batch.last or self._is_over():
             epoch.close()
         return step
 
-    def _hands(self, start: _Position) -> Generator[Hand, None, None]:
+    def _global_batches(self, start: _Position) -> Generator[GlobalBatch, None, None]:
         for skipped in range(self._epochs_begun, start.epoch):
-            self._dealer.pass_over(Epoch(self._seed, skipped))
+            self._sharder.pass_over(Epoch(self._seed, skipped))
         self._epochs_begun = max(self._epochs_begun, start.epoch + 1)
         place = Place() if start.loader_is_there else start.place
         epoch = Epoch(self._seed, start.epoch)
-        return self._dealer.hands(epoch, self._per_step, place, start.turn, find_last=True)
+        return self._sharder.global_batches(
+            epoch, self._per_step, place, start.turn, find_last=True
+        )
 
     def _is_over(self) -> bool:
         position = self._position
@@ -194,25 +198,25 @@ class Steps(Generic[T]):
             return True
         return self._epochs is not None and position.epoch >= self._epochs
 
-    def _step(self, hand: Hand) -> Step[T]:
+    def _step(self, global_batch: GlobalBatch) -> Step[T]:
         device, position = self._comm.context.device, self._position
-        batches = [to_device(batch, device) for batch in hand.batches]
-        deal = Deal(self._comm.ranks, hand.counts, self._seed)
-        return Step(position.index, position.epoch, hand.last, batches, deal)
+        batches = [to_device(batch, device) for batch in global_batch.batches]
+        assignment = Assignment(self._comm.ranks, global_batch.counts, self._seed)
+        return Step(position.index, position.epoch, global_batch.last, batches, assignment)
 
-    def _after(self, hand: Hand) -> _Position:
+    def _after(self, global_batch: GlobalBatch) -> _Position:
         index, epoch = self._position.index + 1, self._position.epoch
-        if not hand.last:
-            return _Position(index, epoch, hand.place, hand.turn, inside_epoch=True)
+        if not global_batch.last:
+            return _Position(index, epoch, global_batch.place, global_batch.turn, inside_epoch=True)
         return _Position(
-            index, epoch + 1, Place(state=self._dealer.loader_state()), loader_is_there=True
+            index, epoch + 1, Place(state=self._sharder.loader_state()), loader_is_there=True
         )
 
     def _fit(self) -> dict[str, Any]:
-        own = self._dealer.reading == "own"
+        own = self._sharder.reading == "own"
         return {
             "batches_per_step": self._per_step,
-            **self._dealer.shape,
+            **self._sharder.shape,
             "own_readers": self._comm.size if own else None,
         }
 
@@ -240,7 +244,7 @@ class Steps(Generic[T]):
         if isinstance(place, PerProcess):
             own = current["own_readers"] is not None
             place = place.value if own or place.saved is None else place.saved[0]
-        if place["state"] is not None and not self._dealer.has_state:
+        if place["state"] is not None and not self._sharder.has_state:
             return Place(place["taken"])
         return Place(**place)
 

@@ -29,7 +29,7 @@ ONLY_ONCE = (
 )
 
 
-class Stream(Source):
+class StreamSource(Source):
     def __init__(self, loader: Any) -> None:
         self._loader = loader
         self._last_opened: Epoch | None = None

@@ -10,20 +10,20 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from paceline.data import Step
-from paceline.data.sharder import Dealer
+from paceline.data.sharder import BatchSharder
 from paceline.data.source import Reading
-from paceline.engine.input_check import Companions
+from paceline.engine.input_check import InputCheck
 from paceline.engine.loss import Loss
 from paceline.engine.predict import predictions
-from paceline.engine.rng_tracker import Draws
+from paceline.engine.rng_tracker import RNGTracker
 from paceline.engine.state import State
-from paceline.engine.step import Accumulation, Result
+from paceline.engine.step import Result, TrainStep
 from paceline.group import Group
 from paceline.group.grid import Grid
 from paceline.model.loading import Unmatched
 from paceline.model.precision import Precision
 from paceline.optim.loss_scale import LossScale
-from paceline.optim.update import Update, Updating, check_clip_norm, check_schedulers
+from paceline.optim.update import Update, Updater, check_clip_norm, check_schedulers
 from paceline.parallel import DDP, Strategy
 from paceline.parallel.backend import Setup
 from paceline.parallel.start import start_backend
@@ -76,12 +76,12 @@ class Engine:
         )
         self._backend = backend = start_backend(strategy, setup, clip_norm=clip_norm)
         seed = backend.everyone.broadcast("Engine", torch.initial_seed())
-        self._draws = draws = Draws(seed, model, backend.shapes())
+        self._rng = rng = RNGTracker(seed, model, backend.shapes())
         scale = LossScale(backend.device) if precision == "fp16" else None
-        self._companions = Companions(grid)
-        self._accumulation = Accumulation(backend, draws, scale)
-        self._updating = Updating(backend, schedulers, clip_norm, scale)
-        self._state = State(backend, schedulers, self._accumulation, scale, draws)
+        self._input_check = InputCheck(grid)
+        self._train_step = TrainStep(backend, rng, scale)
+        self._updater = Updater(backend, schedulers, clip_norm, scale)
+        self._state = State(backend, schedulers, self._train_step, scale, rng)
         self._has_gradients = False
 
     def backward(
@@ -97,9 +97,9 @@ class Engine:
                 f"backward takes a function of a batch, not a {type(loss_fn).__name__}. "
                 "Write engine.backward(lambda batch: loss_of(batch), step)."
             )
-        self._backend.unfilled.check()
-        self._companions.check(step)
-        result = self._accumulation.run(loss_fn, step)
+        self._backend.meta_init.check()
+        self._input_check.check(step)
+        result = self._train_step.run(loss_fn, step)
         self._has_gradients = True
         return result
 
@@ -116,7 +116,7 @@ class Engine:
                 "Call engine.backward(loss_fn, step) first, on every process."
             )
         self._has_gradients = False
-        return self._updating.run()
+        return self._updater.run()
 
     def predict(
         self, fn: Callable[[B], T], loader: Iterable[B], *, reading: Reading = "all"
@@ -127,9 +127,9 @@ class Engine:
         """
         backend = self._backend
         self._check_readable()
-        dealer = Dealer("predict", backend.group, loader, reading)
-        seed, loop = self._draws.next_predict(), backend.comm.begin_loop()
-        return predictions(backend, fn, dealer, seed, loop)
+        sharder = BatchSharder("predict", backend.group, loader, reading)
+        seed, loop = self._rng.next_predict(), backend.comm.begin_loop()
+        return predictions(backend, fn, sharder, seed, loop)
 
     def weights(self) -> dict[str, Any]:
         """A CPU copy of the whole state dict on the main process, and `{}` on the others."""
@@ -143,7 +143,7 @@ class Engine:
         side are passed over, and returned as `missing_keys` and `unexpected_keys`.
         """
         unmatched = self._backend.load_weights(path, strict)
-        self._backend.unfilled.filled(but=set(unmatched.missing_keys))
+        self._backend.meta_init.filled(but=set(unmatched.missing_keys))
         return unmatched
 
     def state_dict(self) -> dict[str, Any]:
@@ -153,17 +153,17 @@ class Engine:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._state.load(state)
-        self._backend.unfilled.filled()
+        self._backend.meta_init.filled()
 
     def _plan_load(self, saved: dict[str, Any]) -> dict[str, Any]:
         return self._state.plan(saved)
 
     def _check_readable(self) -> None:
         """On a GPU each step is checked during the next, and there may be no next."""
-        self._backend.unfilled.check()
+        self._backend.meta_init.check()
         with self._backend.comm.recorder.reopened():
-            self._accumulation.tally.catch_up()
-            self._updating.catch_up()
+            self._train_step.stats.catch_up()
+            self._updater.catch_up()
 
 
 def _as_list(given: Any) -> list[Any]:

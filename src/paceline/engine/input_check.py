@@ -13,7 +13,7 @@ from paceline.tensors.memory import as_bytes
 from paceline.tensors.nested import map_tensors
 
 
-class Companions:
+class InputCheck:
     """Otherwise each would compute with a mix of theirs, and nothing would fail."""
 
     def __init__(self, grid: Grid | None) -> None:
@@ -26,7 +26,7 @@ class Companions:
             return
         digest, what = xxhash.xxh3_64(), "backward"
         if isinstance(step, Step):
-            _, _, seed = step._deal
+            _, _, seed = step._assignment
             digest.update(repr(seed).encode())
             step, what = step.batches, f"backward of step {step.index}"
         for batch in step:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from paceline.data.one_pass import single_hands
-from paceline.data.sharder import Dealer
+from paceline.data.one_pass import one_batch_per_rank
+from paceline.data.sharder import BatchSharder
 from paceline.data.source import Epoch
 from paceline.engine.step import NO_BATCH, take_turn
 from paceline.parallel.backend import Backend
@@ -17,24 +17,26 @@ from paceline.tensors.rng import Generators, derive_seed
 
 
 def predictions(
-    backend: Backend, function: Callable[[Any], Any], dealer: Dealer, seed: int, loop: int
+    backend: Backend, function: Callable[[Any], Any], sharder: BatchSharder, seed: int, loop: int
 ) -> Generator[Any, None, None]:
     """Modes, generators and autocast are set for each batch alone, never across a `yield`."""
-    comm, roster = backend.comm, backend.roster
+    comm, registry = backend.comm, backend.registry
     generators, evaluating = Generators(backend.device), _EvalMode(backend.model)
-    sharded, number, trace = roster.has_sharded, comm.rank, 0
-    for hand in single_hands(dealer, backend.group, Epoch(seed, None), in_step=sharded):
-        rounds = max(hand.counts) if sharded else len(hand.batches)
+    sharded, number, trace = registry.has_sharded, comm.rank, 0
+    for global_batch in one_batch_per_rank(
+        sharder, backend.group, Epoch(seed, None), in_step=sharded
+    ):
+        rounds = max(global_batch.counts) if sharded else len(global_batch.batches)
         for round in range(rounds):
-            real = round < len(hand.batches)
-            batch = to_device(hand.batches[round], backend.device) if real else NO_BATCH
+            real = round < len(global_batch.batches)
+            batch = to_device(global_batch.batches[round], backend.device) if real else NO_BATCH
             tracking = comm.tracked("predict") if sharded else contextlib.nullcontext()
-            outer, roster.trace = roster.trace, trace
+            outer, registry.trace = registry.trace, trace
             with tracking, torch.no_grad(), evaluating, generators:
                 generators.seed(derive_seed(seed, number))
-                with take_turn(backend, function, batch, round >= min(hand.counts)) as turn:
+                with take_turn(backend, function, batch, round >= min(global_batch.counts)) as turn:
                     pass
-            trace, roster.trace = roster.trace, outer
+            trace, registry.trace = registry.trace, outer
             if real and turn is not None:
                 number += comm.size
                 with comm.inside_loop(loop):

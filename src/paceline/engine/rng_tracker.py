@@ -7,7 +7,7 @@ from torch import nn
 from paceline.tensors.rng import derive_seed
 
 
-class Draws:
+class RNGTracker:
     """Training and predicting are counted apart, so that neither changes what the other draws."""
 
     def __init__(self, seed: int, model: nn.Module, shapes: list[tuple[int, ...]]) -> None:

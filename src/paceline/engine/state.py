@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from paceline.engine.rng_tracker import Draws
-from paceline.engine.step import Accumulation
+from paceline.engine.rng_tracker import RNGTracker
+from paceline.engine.step import TrainStep
 from paceline.optim.loss_scale import LossScale
 from paceline.parallel.backend import Backend
 
@@ -17,9 +17,9 @@ class State:
 
     backend: Backend
     schedulers: list[Any]
-    accumulation: Accumulation
+    train_step: TrainStep
     loss_scale: LossScale | None
-    draws: Draws
+    rng: RNGTracker
 
     def get(self) -> dict[str, Any]:
         scale = {} if self.loss_scale is None else self.loss_scale.state_dict()
@@ -27,8 +27,8 @@ class State:
             "model": self.backend.model_state(),
             "optimizers": self.backend.optimizer_states(),
             "schedulers": [scheduler.state_dict() for scheduler in self.schedulers],
-            "loss_scale": {"unit": self.accumulation.unit, **scale},
-            "draws": self.draws.state_dict(),
+            "loss_scale": {"unit": self.train_step.unit, **scale},
+            "draws": self.rng.state_dict(),
         }
 
     def plan(self, saved: dict[str, Any]) -> dict[str, Any]:
@@ -45,11 +45,11 @@ class State:
             self.backend.load_optimizer_states(state["optimizers"])
             for scheduler, saved in zip(self.schedulers, state["schedulers"], strict=True):
                 scheduler.load_state_dict(saved)
-            self.accumulation.unit = state["loss_scale"]["unit"]
+            self.train_step.unit = state["loss_scale"]["unit"]
             if self.loss_scale is not None and "scale" in state["loss_scale"]:
                 self.loss_scale.load_state_dict(state["loss_scale"])
         self.backend.load_model_state(state["model"])
-        self.draws.load_state_dict(state["draws"])
+        self.rng.load_state_dict(state["draws"])
 
     def _fitting_model(self, saved: dict[str, Any]) -> dict[str, Any]:
         """The model's live state. Raises where `saved` does not fit this engine."""

@@ -10,16 +10,16 @@ from torch import Tensor
 
 from paceline.data import Step
 from paceline.engine.loss import read_loss
-from paceline.engine.rng_tracker import Draws
+from paceline.engine.rng_tracker import RNGTracker
 from paceline.group import OutOfStepError
 from paceline.group.communicator import Communicator
 from paceline.group.monitor.diagnosis import processes
-from paceline.model.buffers import Buffers, buffers_restored
+from paceline.model.buffers import BufferSync, buffers_restored
 from paceline.optim.loss_scale import LossScale
 from paceline.optim.optimizers import KnownParameters
 from paceline.parallel.backend import Backend
-from paceline.parallel.registry import Visit
-from paceline.tensors.device import Later, Number, _as_tensor, to_device
+from paceline.parallel.registry import ForwardContext
+from paceline.tensors.device import AsyncHostCopy, Number, scalar_tensor, to_device
 from paceline.tensors.nested import map_tensors
 from paceline.tensors.rng import Generators, derive_seed
 
@@ -45,7 +45,7 @@ class Result:
     @property
     def loss(self) -> Tensor:
         """The weighted mean over the whole step, as a scalar tensor; 0 where nothing had weight."""
-        return _as_tensor(self._loss)
+        return scalar_tensor(self._loss)
 
     @property
     def weight(self) -> float:
@@ -71,7 +71,7 @@ class _Sums:
     outputs: list[Any] = field(default_factory=list)
 
 
-class Accumulation:
+class TrainStep:
     """The step's total weight is known only once gradients are summed, so it divides them then.
 
     Attributes:
@@ -79,29 +79,29 @@ class Accumulation:
             beforehand keeps fp16 in range, and saves the later division wherever it is right.
     """
 
-    def __init__(self, backend: Backend, draws: Draws, loss_scale: LossScale | None) -> None:
+    def __init__(self, backend: Backend, rng: RNGTracker, loss_scale: LossScale | None) -> None:
         self.unit: float | None = None
         self._backend = backend
         self._comm = comm = backend.comm
-        self._draws = draws
+        self._rng = rng
         self._loss_scale = loss_scale
         self._generators = Generators(backend.device)
-        self.tally = Tally(comm)
+        self.stats = StepStats(comm)
         parameters = [*backend.parameters, *backend.model.parameters()]  # They differ under ZeRO.
         self._known = KnownParameters(parameters, backend.optimizers)
-        self._buffers = Buffers(comm, backend.model) if comm.size > 1 else None
+        self._buffers = BufferSync(comm, backend.model) if comm.size > 1 else None
 
     def run(self, loss_fn: Callable[[Any], Any], step: Step[Any] | Sequence[Any]) -> Result:
-        backend, comm, roster = self._backend, self._comm, self._backend.roster
+        backend, comm, registry = self._backend, self._comm, self._backend.registry
         what = f"backward of step {step.index}" if isinstance(step, Step) else "backward"
         self._known.check()
         batches, counts, seed = self._dealt(step)
-        seed = self._draws.next_backward(seed)
-        sums, rounds, roster.trace = _Sums(), max(counts), 0
+        seed = self._rng.next_backward(seed)
+        sums, rounds, registry.trace = _Sums(), max(counts), 0
         backend.begin()
         try:
             # Only a sharded model makes a process wait before the gradients are summed.
-            with comm.tracked(what) if roster.has_sharded else _UNTRACKED, self._generators:
+            with comm.tracked(what) if registry.has_sharded else _UNTRACKED, self._generators:
                 if self._buffers is not None:
                     self._buffers.statistics.begin()
                 for round in range(rounds):
@@ -114,14 +114,14 @@ class Accumulation:
                         self._add(turn, batch, round, counts, sums)
             with comm.tracked(f"the gradient reduction in {what}"):
                 backend.wait()
-                call = f"{what} (the engine's call {self._draws.backward_calls})"
-                call += f" through the sharded units {roster.trace:x}" * bool(roster.trace)
+                call = f"{what} (the engine's call {self._rng.backward_calls})"
+                call += f" through the sharded units {registry.trace:x}" * bool(registry.trace)
                 changes = self._buffers.changes() if self._buffers is not None else ""
-                loss, weight, used = self.tally.add_up(
+                loss, weight, used = self.stats.add_up(
                     call + changes, sums.loss, sums.weight, backend.used()
                 )
                 if changes:  # NCCL does not notice messages of different sizes.
-                    self.tally.catch_up()
+                    self.stats.catch_up()
                 divisor = _nonzero(weight)
                 backend.finish((self.unit or 1.0) / (divisor * self._scale()), used)
                 if self._buffers is not None:
@@ -155,7 +155,7 @@ class Accumulation:
             sums.loss = sums.loss + _number(value) * weight
             sums.weight += weight
         elif value is not None and turn is not None and turn.sharded:
-            backend.backward_in_vain(value, sync=sync)
+            backend.dummy_backward(value, sync=sync)
         else:
             backend.backward(None, 0.0, sync=sync)
         if self._buffers is not None and turn is not None and turn.real:
@@ -176,7 +176,7 @@ class Accumulation:
         """This process's batches, how many each process has, and the seed that came with them."""
         comm = self._comm
         if isinstance(step, Step):
-            ranks, counts, seed = step._deal
+            ranks, counts, seed = step._assignment
             if ranks != comm.ranks:
                 raise ValueError(
                     f"These Steps are dealt over processes {ranks}, but this Engine works over "
@@ -193,7 +193,7 @@ class Accumulation:
                 f"backward takes a Step or a list of batches, not a {type(step).__name__}. "
                 "For one batch, pass [batch]."
             )
-        counts = comm.all_gather(f"backward (call {self._draws.backward_calls + 1})", len(step))
+        counts = comm.all_gather(f"backward (call {self._rng.backward_calls + 1})", len(step))
         if not any(counts):
             raise ValueError("backward got no batch on any process. A step needs at least one.")
         return [to_device(batch, self._backend.device) for batch in step], counts, None
@@ -226,13 +226,13 @@ class Totals(NamedTuple):
     used: Callable[[], list[bool]]
 
 
-class Tally:
+class StepStats:
     """It also carries each process's idea of which step this is, which costs no message."""
 
     def __init__(self, comm: Communicator) -> None:
         self._comm = comm
         self._reads_late = comm.context.device.type != "cpu"
-        self._unchecked: tuple[str, Later] | None = None
+        self._unchecked: tuple[str, AsyncHostCopy] | None = None
 
     def add_up(self, what: str, loss: Number, weight: float, used: list[bool]) -> Totals:
         """Every member calls it, inside a guarded span, with the same `what`."""
@@ -242,19 +242,19 @@ class Tally:
         signature = derive_seed(what) % _SIGNATURES
         numbers = [signature, signature**2, weight, loss if isinstance(loss, float) else 0.0, *used]
         pinned = device.type == "cuda"
-        tally = torch.tensor(numbers, dtype=torch.float64, device="cpu", pin_memory=pinned)
+        stats = torch.tensor(numbers, dtype=torch.float64, device="cpu", pin_memory=pinned)
         if not self._reads_late:
-            comm.tensors.all_reduce(tally)
-            total, squares, weight, loss, *users = tally.tolist()
+            comm.tensors.all_reduce(stats)
+            total, squares, weight, loss, *users = stats.tolist()
             self._check(what, total, squares)
             return Totals(loss, weight, lambda: [count > 0 for count in users])
-        tally = tally.to(device, non_blocking=pinned)
+        stats = stats.to(device, non_blocking=pinned)
         if not isinstance(loss, float):
-            tally[3] = loss
-        comm.tensors.all_reduce(tally)
+            stats[3] = loss
+        comm.tensors.all_reduce(stats)
         self.catch_up()  # The step before has long been computed, so the host waits for nothing.
-        self._unchecked = what, Later.of(tally[:2])
-        return Totals(tally[3], tally[2], lambda: (tally[4:] > 0).tolist())
+        self._unchecked = what, AsyncHostCopy.of(stats[:2])
+        return Totals(stats[3], stats[2], lambda: (stats[4:] > 0).tolist())
 
     def catch_up(self) -> None:
         """Make the check that the last `add_up` put off, which waits for the device."""
@@ -280,27 +280,29 @@ def take_turn(
 
     Gives None where this process may rest. Any backward pass belongs inside the block.
     """
-    roster, comm = backend.roster, backend.comm
-    asks = uneven and roster.has_sharded
+    registry, comm = backend.registry, backend.comm
+    asks = uneven and registry.has_sharded
     real = batch is not NO_BATCH
     if not real and (not asks or (batch := _ask(comm, None, NO_BATCH)) is NO_BATCH):
         yield None
         return
-    visit = Visit(backend, (lambda runs: _ask(comm, runs, batch)) if asks and real else None)
-    outer, roster.visit = roster.visit, visit
+    visit = ForwardContext(
+        backend, (lambda runs: _ask(comm, runs, batch)) if asks and real else None
+    )
+    outer, registry.visit = registry.visit, visit
 
     def call() -> Any:
         with backend.autocast():
             return function(batch)
 
     try:
-        with contextlib.nullcontext() if real else buffers_restored(roster.models):
+        with contextlib.nullcontext() if real else buffers_restored(registry.models):
             returned = backend.run(call)
             if visit.announce is not None:
                 visit.announce(False)
             yield Turn(returned, real, bool(visit.sharded))
     finally:
-        roster.visit = outer
+        registry.visit = outer
         for model in visit.sharded:
             if outer is None or model not in outer.sharded:
                 model.release()

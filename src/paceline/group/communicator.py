@@ -1,4 +1,4 @@
-"""A group's channels, and the guarded exchanges on which its calls and the other parts build."""
+"""A group's transports, and the tracked exchanges on which its calls and the other parts build."""
 
 import contextlib
 import traceback
@@ -47,7 +47,7 @@ class Communicator:
         self.size = len(ranks)
         self.recorder = recorder or context.recorder
         self.recorder.add_group(name, ranks)
-        self.children = 0  # How many links have been made from this one, to name the next.
+        self.children = 0  # How many have been made from this one, to name the next.
         self._loops_begun = 0
         self._open_loops: list[int] = []
 
@@ -58,7 +58,7 @@ class Communicator:
         return TrackedCall(self.recorder, self.name, what)
 
     def advance(self, what: str) -> None:
-        """Note one more collective of a guarded span, such as a sharded layer's."""
+        """Note one more collective of a tracked call, such as a sharded layer's."""
         if self.size > 1:
             self.recorder.advance(self.name, what)
 

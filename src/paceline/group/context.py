@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 
 class DistributedContext:
-    """Opens channels, and closes them all when the job fails or the process ends."""
+    """Opens transports, and closes them all when the job fails or the process ends."""
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class DistributedContext:
         return found
 
     def open_gloo(self, name: str, ranks: list[int]) -> Transport:
-        """A channel of its own, so that its traffic cannot be taken for any other's."""
+        """A transport of its own, so that its traffic cannot be taken for any other's."""
         assert self.store is not None
         store = dist.PrefixStore(f"gloo/{name}", self.store)
         rank = ranks.index(self.rank)

@@ -21,7 +21,7 @@ class Grid:
     Attributes:
         world: all of its processes. Checkpoints and trackers take this.
         data: this process and those that hold the same part of the model, but get other batches.
-            Deal, gather and compute metrics over this.
+            Shard batches, gather and compute metrics over this.
         tensor: this process and those that get the same batches, and split each layer with it.
     """
 

@@ -149,8 +149,8 @@ class Group:
                 "For one value from each process, write gather([value])."
             )
         shares = map(unpack, self._comm.exchange("gather", pack(items, for_gather=True)))
-        rounds = itertools.zip_longest(*shares, fillvalue=_NO_ITEM)
-        gathered: list[Any] = [item for turn in rounds for item in turn if item is not _NO_ITEM]
+        turns = itertools.zip_longest(*shares, fillvalue=_NO_ITEM)
+        gathered: list[Any] = [item for turn in turns for item in turn if item is not _NO_ITEM]
         return gathered
 
     def grid(self, *, tensor: int = 1) -> "Grid":

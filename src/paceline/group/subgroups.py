@@ -61,7 +61,7 @@ def partition(world: Group, parts: Sequence[Sequence[int]]) -> Group:
 
 
 def background_comm(group: Group) -> Group:
-    """The same processes on a channel of their own, for a background thread. All members call it.
+    """The same ranks on a transport of their own, for a background thread. All of them call it.
 
     Only its host-side calls work. The watchdog does not follow them; a lost peer raises
     RuntimeError.
@@ -69,7 +69,7 @@ def background_comm(group: Group) -> Group:
     if group.size == 1:
         return group
     parent = comm_of(group)
-    parent.barrier("the opening of a background channel")
+    parent.barrier("the opening of a background transport")
     parent.children += 1
     name = f"{parent.name}.{parent.children}"
     comm = Communicator(parent.context, name, parent.ranks, FlightRecorder(parent.context.rank))

@@ -2,13 +2,13 @@
 
 A job on one machine is this tree of processes:
 
-    launcher          running.py   passes signals on and reports; it imports no torch
-    └ nursery         nursery.py   imports torch once, forks the others, and ends them all
-      ├ agent         agent.py     torch's elastic agent: meets other machines, decides on restarts
-      └ processes     process.py   the user's script or function
+    launcher       launcher.py    passes signals on and reports; it imports no torch
+    └ forkserver   forkserver.py  imports torch once, forks the others, and ends them all
+      ├ agent      agent.py       torch's elastic agent: meets other machines, decides on restarts
+      └ ranks      process.py     the user's script or function
 
-The nursery is a process of its own because it must outlive a killed launcher, and because only
-a process with no thread and no device can fork safely, at the start and at every restart.
+The forkserver is a process of its own because it must outlive a killed launcher, and because
+only a process with no thread and no device can fork safely, at the start and at every restart.
 """
 
 from typing import TYPE_CHECKING

@@ -1,4 +1,4 @@
-"""torch's elastic agent, with processes that the nursery forks."""
+"""torch's elastic agent, with processes that the forkserver forks."""
 
 import dataclasses
 import time
@@ -189,7 +189,7 @@ class _Agent(SimpleElasticAgent):
         self._initialize_workers(worker_group)
 
     def _shutdown(self, *args: Any, **kwargs: Any) -> None:
-        """The nursery ends whatever is left, as it must when this process is killed."""
+        """The forkserver ends whatever is left, as it must when this process is killed."""
 
     def _exit_barrier(self) -> None:
         """`_monitor_workers` has waited for the other machines, any of which could still fail."""

@@ -1,4 +1,8 @@
-"""The process that forks the job's others, and ends them. It never starts a thread."""
+"""The process that forks the job's others, and ends them. It never starts a thread.
+
+It leads its own process group and blocks SIGTERM. On Linux it also adopts orphans, and so finds
+even the descendants that left the group.
+"""
 
 import contextlib
 import ctypes
@@ -165,8 +169,8 @@ def _run_agent(job: Job, forkserver: Connection, news: Connection) -> NoReturn:
 
         news.send(run_agent(job, forkserver, news.send))
     except (EOFError, ConnectionError):
-        pass  # The nursery or the launcher is gone, and with it anyone to tell.
-    except BaseException:  # noqa: BLE001 (it must not return into the nursery's code)
+        pass  # The forkserver or the launcher is gone, and with it anyone to tell.
+    except BaseException:  # noqa: BLE001 (it must not return into the forkserver's code)
         traceback.print_exc()
     os._exit(0)
 

@@ -1,4 +1,4 @@
-"""What to start, and where."""
+"""What to start and where, and its ranks' environment, whose names are torchrun's."""
 
 import contextlib
 import math

@@ -1,4 +1,4 @@
-"""The launcher's own process: start the nursery, pass signals on, and report how the job ended."""
+"""The launcher's own process: start the forkserver, pass signals on, and report the job's end."""
 
 import contextlib
 import dataclasses
@@ -83,7 +83,7 @@ def _await_outcome(news: Connection, relay: "_SignalRelay") -> Outcome | None:
 def _forkserver(job: Job) -> Iterator[tuple[int, Connection, Connection]]:
     """Its process id, the line to it, and the line from its agent."""
     (orders, their_orders), (news, their_news) = Pipe(), Pipe()
-    # A file, since a pipe would make this process wait, and the nursery may read it twice.
+    # A file, since a pipe would make this process wait, and the forkserver may read it twice.
     with their_orders, their_news, tempfile.TemporaryFile() as plan:
         pickle.dump((job, _search_path(job)), plan)
         plan.flush()
@@ -157,7 +157,7 @@ def _search_path(job: Job) -> list[str] | None:
 
 
 def _count_devices() -> int:
-    # Elsewhere: the number must be known before the nursery imports torch, to divide the threads.
+    # In another process: the threads are divided by it before the forkserver imports torch.
     code = "import torch; print(torch.accelerator.device_count())"
     found = subprocess.run([sys.executable, "-P", "-c", code], stdout=subprocess.PIPE, check=True)
     return max(1, int(found.stdout.split()[-1]))

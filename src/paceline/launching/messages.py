@@ -1,4 +1,4 @@
-"""What the launcher, the nursery, the agent and the processes tell each other."""
+"""What the launcher, the forkserver, the agent and the processes tell each other."""
 
 import signal
 import socket
@@ -33,26 +33,26 @@ class Failure:
 
 @dataclass(frozen=True)
 class Start:
-    """Agent to nursery: fork a process for each rank, with these variables."""
+    """Agent to forkserver: fork a process for each rank, with these variables."""
 
     variables: dict[int, dict[str, str]]
 
 
 @dataclass(frozen=True)
 class Terminate:
-    """Agent to nursery: send SIGTERM to these ranks."""
+    """Agent to forkserver: send SIGTERM to these ranks."""
 
     ranks: list[int]
 
 
 @dataclass(frozen=True)
 class Sweep:
-    """Agent to nursery: end the processes and all that they started. It comes back when done."""
+    """Agent to forkserver: end the processes and all that they started. It comes back when done."""
 
 
 @dataclass(frozen=True)
 class Signalled:
-    """Launcher to nursery, and on to the agent: the job was sent a signal."""
+    """Launcher to forkserver, and on to the agent: the job was sent a signal."""
 
     number: int
 
@@ -67,7 +67,7 @@ class Report:
 
 @dataclass(frozen=True)
 class Exited:
-    """Nursery to agent."""
+    """Forkserver to agent."""
 
     rank: int
     code: int

@@ -20,7 +20,7 @@ def dumps(value: object) -> bytes:
 
 
 class Pickled:
-    """A call that stays bytes until it is made, so that the nursery imports nothing of a user's."""
+    """A call that stays bytes until it is made, so that the forkserver imports no user code."""
 
     def __init__(self, function: Callable[..., object], *args: object) -> None:
         self._call = dumps((function, args))

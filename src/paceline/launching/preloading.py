@@ -29,7 +29,7 @@ _READ_ON_IMPORT = (
 
 
 def preload(job: Job, *, interrupt: int) -> None:
-    """In the nursery. It ends at once if anything arrives on the descriptor `interrupt`."""
+    """In the forkserver. It ends at once if anything arrives on the descriptor `interrupt`."""
     # macOS's system libraries, which torch loads, do not survive a fork.
     if not job.preload or sys.platform != "linux" or sys.argv[-1] == _ALREADY_TRIED:
         return
@@ -44,7 +44,7 @@ def preload(job: Job, *, interrupt: int) -> None:
 
 
 def preload_others(job: Job) -> None:
-    """In the nursery, which would otherwise be idle while its agent starts."""
+    """In the forkserver, which would otherwise be idle while its agent starts."""
     if "torch" in sys.modules:
         _import_for_good(job.also_preload)
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from paceline.group.communicator import Communicator
-from paceline.parallel.registry import roster_of
+from paceline.parallel.registry import registry_of
 
 
 def norm_layers(model: nn.Module) -> list[_BatchNorm]:
@@ -30,13 +30,13 @@ class RunningStatistics:
 
     def __init__(self, comm: Communicator, model: nn.Module) -> None:
         self._comm = comm
-        self._roster = roster = roster_of(comm)
-        self._numbers = roster.norm_layers.setdefault(comm.name, WeakKeyDictionary())
+        self._registry = registry = registry_of(comm)
+        self._numbers = registry.norm_layers.setdefault(comm.name, WeakKeyDictionary())
         own = norm_layers(model)
-        ever = roster.norm_layers_ever.get(comm.name, 0)
+        ever = registry.norm_layers_ever.get(comm.name, 0)
         for number, layer in enumerate(own, ever):
             self._numbers[layer] = number
-        roster.norm_layers_ever[comm.name] = ever + len(own)
+        registry.norm_layers_ever[comm.name] = ever + len(own)
         self._own_count = len(own)
         self._layers: list[_BatchNorm] = []
         self._versions: list[int] = []
@@ -46,22 +46,22 @@ class RunningStatistics:
 
     def begin(self) -> None:
         self._after.clear()
-        if self._roster.norm_layers_ever[self._comm.name]:
+        if self._registry.norm_layers_ever[self._comm.name]:
             known = sorted(self._numbers.items(), key=lambda pair: pair[1])
             self._layers = [layer for layer, _ in known if _is_ready(layer)]  # type: ignore[misc]
             self._versions = [_counter(layer)._version for layer in self._layers]
             if self._layers:
                 self._start = self._read()
 
-    def note(self, round: int) -> None:
+    def note(self, index: int) -> None:
         """After each of this process's real batches."""
         if self._layers:
-            self._after[round] = self._read()
+            self._after[index] = self._read()
 
     @torch.no_grad()
-    def combine(self, rounds: int) -> None:
+    def combine(self, microbatches: int) -> None:
         """Every member calls it."""
-        ever = self._roster.norm_layers_ever[self._comm.name]
+        ever = self._registry.norm_layers_ever[self._comm.name]
         if not ever:
             return
         layers, self._layers = self._layers, []
@@ -69,7 +69,7 @@ class RunningStatistics:
         if ever > self._own_count:
             layers, notes = self._those_that_ran(layers, notes)
         if layers:
-            statistics, counts = self._composed(layers, notes, rounds)
+            statistics, counts = self._composed(layers, notes, microbatches)
             buffers = _statistics(layers)
             torch._foreach_copy_(buffers, statistics.split([len(buffer) for buffer in buffers]))
             torch._foreach_copy_([_counter(layer) for layer in layers], counts.long().unbind())
@@ -98,15 +98,15 @@ class RunningStatistics:
         return [layers[index] for index in kept], picked
 
     def _composed(
-        self, layers: list[_BatchNorm], notes: dict[int, tuple[Tensor, Tensor]], rounds: int
+        self, layers: list[_BatchNorm], notes: dict[int, tuple[Tensor, Tensor]], microbatches: int
     ) -> tuple[Tensor, Tensor]:
         comm = self._comm
         layer_of, keep = self._layout(layers)
         first, first_counts = notes[-1]
         mine = sorted(notes)
-        runs = first.new_zeros(rounds, comm.size, len(layers))
-        for before, round in itertools.pairwise(mine):
-            runs[round, comm.rank] = notes[round][1] - notes[before][1]
+        runs = first.new_zeros(microbatches, comm.size, len(layers))
+        for before, index in itertools.pairwise(mine):
+            runs[index, comm.rank] = notes[index][1] - notes[before][1]
         comm.tensors.all_reduce(runs)
         runs = runs.flatten(0, 1)
         total = runs.sum(0)
@@ -122,10 +122,10 @@ class RunningStatistics:
             return statistics * torch.where(averaged, counts, 1.0)[layer_of]
 
         added = torch.zeros_like(first)
-        for before, round in itertools.pairwise(mine):
-            position = round * comm.size + comm.rank
+        for before, index in itertools.pairwise(mine):
+            position = index * comm.size + comm.rank
             left = (keep ** runs[position])[layer_of] * summable(*notes[before])
-            added.addcmul_(summable(*notes[round]) - left, decay_since[position][layer_of])
+            added.addcmul_(summable(*notes[index]) - left, decay_since[position][layer_of])
         comm.tensors.all_reduce(added)
         counts = first_counts + total
         final = added.addcmul_(summable(first, first_counts), (keep**total)[layer_of])

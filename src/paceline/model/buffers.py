@@ -1,4 +1,4 @@
-"""Buffers: keeping them alike on all processes, and untouched by a stand-in batch."""
+"""Buffers: keeping them alike on all processes, and untouched by a dummy batch."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -8,13 +8,13 @@ from torch import nn
 
 from paceline.group.communicator import Communicator
 from paceline.model.batch_norm import RunningStatistics, norm_layers
-from paceline.model.placement import follow_main
+from paceline.model.placement import broadcast_from_main
 
 _NORM_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
 _SHAPE_RULE = " (a saved buffer needs one shape on all processes; give a cache persistent=False)"
 
 
-class Buffers:
+class BufferSync:
     """BatchNorm's are combined over the step's batches. The others follow the main process."""
 
     def __init__(self, comm: Communicator, model: nn.Module) -> None:
@@ -48,13 +48,13 @@ class Buffers:
         self._changed = bool(changed)
         return changed and changed + _SHAPE_RULE
 
-    def agree(self, rounds: int) -> None:
+    def agree(self, microbatches: int) -> None:
         """Every member calls it."""
-        self.statistics.combine(rounds)
+        self.statistics.combine(microbatches)
         if self._changed:
             self._shapes = list(map(_shape, self._own))
         if self._own:
-            follow_main(self._comm, [buffer for buffer in self._own if buffer is not None])
+            broadcast_from_main(self._comm, [buffer for buffer in self._own if buffer is not None])
 
 
 def _shape(buffer: torch.Tensor | None) -> torch.Size | None:

@@ -14,7 +14,7 @@ from paceline.tensors.sharded import is_dtensor
 _SHOWN = 5
 
 
-class Unfilled:
+class MetaInit:
     """The keys that were on the meta device, and that nothing has filled since."""
 
     def __init__(self, model: nn.Module) -> None:

@@ -63,15 +63,15 @@ def place(model: nn.Module, optimizers: Sequence[Optimizer], device: torch.devic
                     state[key] = value.to(parameter.device)
 
 
-def start_from_main(comm: Communicator, model: nn.Module) -> None:
+def broadcast_weights(comm: Communicator, model: nn.Module) -> None:
     buffers = (buffer for _, buffer in saved_buffers(model))
     tensors = [t for t in itertools.chain(model.parameters(), buffers) if not t.is_meta]
     with comm.tracked("the sending of the main process's weights"):
-        follow_main(comm, tensors)
+        broadcast_from_main(comm, tensors)
 
 
 @torch.no_grad()
-def follow_main(comm: Communicator, tensors: Iterable[Tensor]) -> None:
+def broadcast_from_main(comm: Communicator, tensors: Iterable[Tensor]) -> None:
     """Give `tensors`, on any device, the main process's values, in a few large messages."""
     if comm.size == 1:
         return

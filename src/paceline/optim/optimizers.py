@@ -86,7 +86,7 @@ def sparse_parameters(model: nn.Module) -> set[Tensor]:
     return {table.weight for table in tables if table.sparse}
 
 
-def choose_fastest(optimizer: Optimizer, model: nn.Module) -> None:
+def prefer_fused(optimizer: Optimizer, model: nn.Module) -> None:
     """For each group whose `fused` and `foreach` were both left unset."""
     sparse = sparse_parameters(model)
     for group in optimizer.param_groups:

@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from paceline.optim.loss_scale import LossScale
 from paceline.parallel.backend import Backend
-from paceline.tensors.device import Later, Number, _as_tensor
+from paceline.tensors.device import AsyncHostCopy, Number, scalar_tensor
 
 MOST_SKIPS = 30  # In a row. fp16's scale needs 16 to fall from its first value to 1.
 
@@ -53,7 +53,7 @@ class Update:
     @property
     def grad_norm(self) -> Tensor:
         """Over the whole model and before clipping, as a scalar tensor."""
-        return _as_tensor(self._norm)
+        return scalar_tensor(self._norm)
 
     @property
     def skipped(self) -> bool:
@@ -64,7 +64,7 @@ class Update:
         return f"Update(grad_norm={float(self._norm):g}, skipped={self.skipped})"
 
 
-class Updating:
+class Updater:
     def __init__(
         self,
         backend: Backend,
@@ -77,7 +77,7 @@ class Updating:
         self._clip_norm = clip_norm
         self._loss_scale = loss_scale
         self._skips = 0
-        self._unread: Later | None = None
+        self._unread: AsyncHostCopy | None = None
 
     def run(self) -> Update:
         backend, limit = self._backend, self._clip_norm
@@ -89,7 +89,7 @@ class Updating:
                 factor = None if limit is None else (limit / (norm + 1e-6)).clamp(max=1.0)
                 backend.update(factor, overflowed)
                 # Reading this one would make the host wait, so each is reported a step late.
-                earlier, self._unread = self._unread, Later.of(overflowed)
+                earlier, self._unread = self._unread, AsyncHostCopy.of(overflowed)
                 skipped = None if earlier is None else bool(earlier.read())
             else:
                 size = float(norm)

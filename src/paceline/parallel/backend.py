@@ -22,11 +22,11 @@ from paceline.group.group import comm_of
 from paceline.model.compile import check_compilable, compile_blocks
 from paceline.model.float8 import convert_to_float8
 from paceline.model.loading import Unmatched, load_weights
-from paceline.model.meta_init import Unfilled
+from paceline.model.meta_init import MetaInit
 from paceline.model.precision import FLOAT8, Precision, autocast
 from paceline.optim import gradients, step
 from paceline.optim.state import load_named_state, named_state, plan_state
-from paceline.parallel.registry import roster_of
+from paceline.parallel.registry import registry_of
 from paceline.parallel.state import whole_weights
 from paceline.tensors.device import Number
 
@@ -43,7 +43,7 @@ class Setup:
     precision: Precision | None = None
     compile: bool = False
     grid: Grid | None = None
-    clip_norm: float | None = None  # `Updating` applies it. Here, for a vendor's config to agree.
+    clip_norm: float | None = None  # `Updater` applies it. Here, for a vendor's config to agree.
 
     @property
     def everyone(self) -> Group:
@@ -68,7 +68,7 @@ class Backend(ABC):
 
     parameters: list[nn.Parameter]
     sync_each_batch = False
-    unfilled: Unfilled
+    meta_init: MetaInit
 
     def __init__(self, setup: Setup) -> None:
         self.group = setup.group
@@ -78,7 +78,7 @@ class Backend(ABC):
         self.model = setup.model
         self.optimizers = setup.optimizers
         self.precision = setup.precision
-        self.roster = roster_of(self.comm)
+        self.registry = registry_of(self.comm)
         self._earlier: list[Tensor | None] | None = None
 
     def autocast(self) -> AbstractContextManager[Any]:
@@ -105,7 +105,7 @@ class Backend(ABC):
             if loss is not None:
                 gradients.add(loss, factor, self.trainable())
 
-    def backward_in_vain(self, loss: Tensor, *, sync: bool) -> None:
+    def dummy_backward(self, loss: Tensor, *, sync: bool) -> None:
         """Join the collectives of a backward pass, and keep nothing of it, NaNs included."""
         if loss.requires_grad:
             torch.autograd.grad(loss, self.trainable(), allow_unused=True)

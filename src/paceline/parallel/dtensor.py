@@ -16,7 +16,7 @@ from paceline.tensors.device import Number
 from paceline.tensors.memory import bundles
 
 
-class Divided(Backend):
+class DTensorBackend(Backend):
     def grad_norm(self) -> Number:
         squares = [
             gradients.squared_norm(stored, device) / copies

@@ -5,19 +5,19 @@ from contextlib import AbstractContextManager
 
 from paceline.model.placement import place
 from paceline.optim import gradients
-from paceline.optim.optimizers import choose_fastest
+from paceline.optim.optimizers import prefer_fused
 from paceline.parallel.backend import Backend, Setup, accelerate
 from paceline.tensors.device import Number
 
 
-class Local(Backend):
+class LocalBackend(Backend):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         accelerate(setup)
         place(setup.model, setup.optimizers, self.device)
         self.parameters = list(setup.model.parameters())
         for optimizer in setup.optimizers:
-            choose_fastest(optimizer, setup.model)
+            prefer_fused(optimizer, setup.model)
 
     def reducing(self, sync: bool) -> AbstractContextManager[object]:
         return contextlib.nullcontext()

@@ -23,7 +23,7 @@ class Sharded(Protocol):
 
 
 @dataclass(slots=True)
-class Visit:
+class ForwardContext:
     """One call of a user's function, on one batch."""
 
     owner: Any  # The backend of the engine that makes the call.
@@ -31,7 +31,7 @@ class Visit:
     sharded: list[Sharded] = field(default_factory=list)
 
 
-class Roster:
+class ModelRegistry:
     def __init__(self) -> None:
         self.models: WeakSet[nn.Module] = WeakSet()
         # Objects die at different times on different processes. So whatever decides that a
@@ -39,7 +39,7 @@ class Roster:
         self.norm_layers: dict[str, WeakKeyDictionary[nn.Module, int]] = {}
         self.norm_layers_ever: dict[str, int] = {}
         self.has_sharded = False
-        self.visit: Visit | None = None
+        self.visit: ForwardContext | None = None
         self.trace = 0  # A hash of the sharded units that have run, in order, in this call.
 
     def note(self, unit: object) -> None:
@@ -59,5 +59,5 @@ class Roster:
         return True
 
 
-def roster_of(comm: Communicator) -> Roster:
-    return comm.context.attachment(Roster)
+def registry_of(comm: Communicator) -> ModelRegistry:
+    return comm.context.attachment(ModelRegistry)

@@ -5,7 +5,7 @@ from typing import Any, get_args
 from torch import nn
 
 from paceline.group.group import comm_of
-from paceline.model.meta_init import Unfilled, compute_unsaved
+from paceline.model.meta_init import MetaInit, compute_unsaved
 from paceline.model.placement import refuse_differences
 from paceline.model.precision import check_master_weights, check_precision
 from paceline.optim.optimizers import check_optimizers
@@ -44,9 +44,9 @@ def start_backend(strategy: Strategy, setup: Setup, **also_agreed: Any) -> Backe
     }
     refuse_differences(comm, model, settings | also_agreed)
     compute_unsaved(model, setup.optimizers)
-    unfilled = Unfilled(model)
+    meta_init = MetaInit(model)
     backend = strategy._backend(setup)
-    backend.unfilled = unfilled
-    unfilled.watch()
-    backend.roster.models.add(model)
+    backend.meta_init = meta_init
+    meta_init.watch()
+    backend.registry.models.add(model)
     return backend

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from paceline.group.communicator import Communicator
 from paceline.optim.state import check_groups, load_named_state, named_state
 from paceline.parallel.backend import Backend
-from paceline.tensors.sharded import Pieces, parts_of
+from paceline.tensors.sharded import ShardedValue, parts_of
 
 # torch's optimizers keep one of these for a parameter, not one for each element.
 _COUNTERS = ("step", "mu_product", "eta", "mu")
@@ -24,7 +24,7 @@ class Part(Protocol):
     @property
     def local(self) -> Tensor: ...
 
-    def pieces(self, local: Tensor) -> Pieces:
+    def sharded(self, local: Tensor) -> ShardedValue:
         """Views of a tensor that is laid out as `self.local`, each with its place in the whole."""
 
     def cut(self, whole: Tensor) -> Tensor:
@@ -120,7 +120,7 @@ class Parted(Backend):
             return tensor
         part = self.parts[tensor]
         whole = part.local.new_zeros(part.shape, device=self.device)
-        for values, place in parts_of(part.pieces(part.local)):
+        for values, place in parts_of(part.sharded(part.local)):
             whole[place] = values
         if self.holders.size > 1:
             self.holders.tensors.all_reduce(whole.view(-1))
@@ -146,11 +146,11 @@ def own_state(part: Part, key: str, value: Any) -> Any:
     return _local(part, value).to(part.local, copy=isinstance(value, Tensor))
 
 
-class _Held(Pieces):
+class _Held(ShardedValue):
     """A checkpoint fills these in place and hands them back."""
 
     def __init__(self, part: Part, local: Tensor) -> None:
-        super().__init__(part.shape, local.dtype, part.pieces(local).boxes)
+        super().__init__(part.shape, local.dtype, part.sharded(local).shards)
         self.local = local.detach()
 
 
@@ -159,7 +159,9 @@ def _local(part: Part, value: Tensor | _Held) -> Tensor:
 
 
 def _by_element(key: str, value: Any, shape: torch.Size) -> bool:
-    return key not in _COUNTERS and isinstance(value, Tensor | Pieces) and value.shape == shape
+    return (
+        key not in _COUNTERS and isinstance(value, Tensor | ShardedValue) and value.shape == shape
+    )
 
 
 @torch.no_grad()

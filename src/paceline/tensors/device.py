@@ -47,14 +47,14 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 @dataclass(frozen=True, slots=True)
-class Later:
+class AsyncHostCopy:
     """A device's tensor on its way to the host. Reading it a step later stalls nothing."""
 
     copy: Tensor
     arrived: torch.cuda.Event | None
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Later":
+    def of(cls, tensor: Tensor) -> "AsyncHostCopy":
         if not tensor.is_cuda:
             return cls(tensor.clone(), None)
         copy = torch.empty_like(tensor, device="cpu", pin_memory=True)
@@ -69,7 +69,7 @@ class Later:
         return self.copy.tolist()
 
 
-def _as_tensor(number: Number) -> Tensor:
+def scalar_tensor(number: Number) -> Tensor:
     if isinstance(number, Tensor):
         return number
     return torch.tensor(number, dtype=torch.float64, device="cpu")

@@ -1,4 +1,4 @@
-"""Batches of any structure, put on a device with their types kept."""
+"""The tensors in a batch of any structure."""
 
 import copy
 import dataclasses

@@ -1,4 +1,4 @@
-"""The marker for a saved tensor of which each process holds only some parts."""
+"""Markers for state that differs between ranks: shards of one tensor, or each rank's own value."""
 
 import functools
 import itertools
@@ -13,44 +13,44 @@ from torch import Tensor
 Index = tuple[int, ...]
 
 
-class Box(NamedTuple):
+class Shard(NamedTuple):
     """`tensor` is the part of a larger one that begins at `offsets`."""
 
     offsets: Index
     tensor: Tensor
 
 
-class Pieces:
-    """Stands in a `state_dict()` for a tensor of `shape`, of which this process holds `boxes`.
+class ShardedValue:
+    """Stands in a `state_dict()` for a tensor of `shape`, of which this process holds `shards`.
 
-    Every process has one under the same key, with no boxes where it holds nothing. Together the
-    boxes cover the tensor; any two are either the same box or do not overlap. They are views of
+    Every process has one under the same key, with no shards where it holds nothing. Together the
+    shards cover the tensor; any two are either the same shard or do not overlap. They are views of
     live memory, which a checkpoint reads and fills in place, however it was divided when saved.
-    For tied weights, put one `Pieces` object under both keys.
+    For tied weights, put one `ShardedValue` object under both keys.
     """
 
     def __init__(
         self,
         shape: Sequence[int],
         dtype: torch.dtype,
-        boxes: Sequence[tuple[Sequence[int], Tensor]] = (),
+        shards: Sequence[tuple[Sequence[int], Tensor]] = (),
     ) -> None:
         self.shape = torch.Size(shape)
         self.dtype = dtype
-        self.boxes = tuple(Box(tuple(at), part.detach()) for at, part in boxes if part.numel())
-        for offsets, part in self.boxes:
+        self.shards = tuple(Shard(tuple(at), part.detach()) for at, part in shards if part.numel())
+        for offsets, part in self.shards:
             inside = len(offsets) == part.ndim == len(shape) and all(
                 0 <= start <= whole - size
                 for start, size, whole in zip(offsets, part.shape, shape, strict=True)
             )
             if not inside or part.dtype != dtype:
                 raise ValueError(
-                    f"A {part.dtype} box of shape {tuple(part.shape)} at {offsets} is not a part "
+                    f"A {part.dtype} shard of shape {tuple(part.shape)} at {offsets} is not a part "
                     f"of a {dtype} tensor of shape {tuple(shape)}."
                 )
 
     @classmethod
-    def flat(cls, shape: Sequence[int], start: int, local: Tensor) -> "Pieces":
+    def flat(cls, shape: Sequence[int], start: int, local: Tensor) -> "ShardedValue":
         """Where `local` is `whole.flatten()[start : start + len(local)]`. It may be empty."""
         if local.ndim != 1 or (len(local) and not 0 <= start <= math.prod(shape) - len(local)):
             raise ValueError(
@@ -59,24 +59,24 @@ class Pieces:
             )
         spans = list(_flat_spans(tuple(shape), start, start + len(local)))
         parts = local.detach().split([math.prod(sizes) for _, sizes in spans]) if spans else ()
-        boxes = [(at, part.view(sizes)) for (at, sizes), part in zip(spans, parts, strict=True)]
-        return cls(shape, local.dtype, boxes)
+        shards = [(at, part.view(sizes)) for (at, sizes), part in zip(spans, parts, strict=True)]
+        return cls(shape, local.dtype, shards)
 
     @classmethod
-    def of(cls, tensor: "Tensor | Pieces") -> "Pieces":
+    def of(cls, tensor: "Tensor | ShardedValue") -> "ShardedValue":
         """What this process holds of a DTensor, or the whole of a plain tensor."""
-        if isinstance(tensor, Pieces):
+        if isinstance(tensor, ShardedValue):
             return tensor
-        pieces = cls(tensor.shape, tensor.dtype)  # These boxes need no checking.
+        sharded = cls(tensor.shape, tensor.dtype)  # These shards need no checking.
         if is_dtensor(tensor):
-            pieces.boxes = tuple(_local_boxes(tensor))
+            sharded.shards = tuple(_local_shards(tensor))
         elif tensor.numel():
-            pieces.boxes = (Box((0,) * tensor.ndim, tensor.detach()),)
-        return pieces
+            sharded.shards = (Shard((0,) * tensor.ndim, tensor.detach()),)
+        return sharded
 
     def __repr__(self) -> str:
-        held = [(offsets, tuple(part.shape)) for offsets, part in self.boxes]
-        return f"Pieces({tuple(self.shape)}, {self.dtype}, {held})"
+        held = [(offsets, tuple(part.shape)) for offsets, part in self.shards]
+        return f"ShardedValue({tuple(self.shape)}, {self.dtype}, {held})"
 
 
 def is_dtensor(value: object) -> TypeGuard[Tensor]:
@@ -104,7 +104,7 @@ def _flat_spans(shape: Index, start: int, stop: int) -> Iterator[tuple[Index, In
             start += end - within
 
 
-def _local_boxes(tensor: Any) -> list[Box]:
+def _local_shards(tensor: Any) -> list[Shard]:
     mesh, local = tensor.device_mesh, tensor._local_tensor.detach()
     if any(placement.is_partial() for placement in tensor.placements):
         raise ValueError(
@@ -126,9 +126,9 @@ def _local_boxes(tensor: Any) -> list[Box]:
             f"{expected} on this process, but holds {tuple(local.shape)}."
         )
     if all(len(along) == 1 for along in runs):
-        return [Box(tuple(along[0][0] for along in runs), local)]
+        return [Shard(tuple(along[0][0] for along in runs), local)]
     return [
-        Box(
+        Shard(
             tuple(start for start, _, _ in corner),
             local[tuple(slice(here, here + size) for _, here, size in corner)],
         )
@@ -172,15 +172,15 @@ def inherited(loaded: PerProcess) -> tuple[Any, ...]:
     return (loaded.value,) if loaded.share is None else loaded.share
 
 
-def parts_of(target: Tensor | Pieces) -> Iterator[tuple[Tensor, tuple[slice, ...]]]:
+def parts_of(target: Tensor | ShardedValue) -> Iterator[tuple[Tensor, tuple[slice, ...]]]:
     """What this process holds of `target`, each part with its place in the whole."""
-    for offsets, part in Pieces.of(target).boxes:
+    for offsets, part in ShardedValue.of(target).shards:
         sizes = zip(offsets, part.shape, strict=True)
         yield part, tuple(slice(start, start + size) for start, size in sizes)
 
 
 @torch.no_grad()
-def fill(target: Tensor | Pieces, whole: Tensor) -> None:
+def fill(target: Tensor | ShardedValue, whole: Tensor) -> None:
     """Copy in this process's parts. It touches no others, so a mapped file reads only those."""
     for part, place in parts_of(target):
         part.copy_(whole[place])

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 import paceline
 from paceline.tensors.device import to_device
-from tests.data.loaders import Counted, Rows, dealt, whole_steps
+from tests.data.loaders import Counted, Rows, global_batches, whole_steps
 from tests.harness import distributed
 
 
@@ -55,7 +55,7 @@ def test_webdataset_shards_of_unequal_size(world, workers, tmp_path):
     for splitter in (None, webdataset.split_by_node):
         options = {"nodesplitter": splitter, "shardshuffle": False, "empty_check": False}
         dataset = webdataset.WebDataset(paths, **options).map(lambda sample: sample["__key__"])
-        steps = dealt(world, DataLoader(dataset, None, num_workers=workers), 2)
+        steps = global_batches(world, DataLoader(dataset, None, num_workers=workers), 2)
         assert sorted(itertools.chain(*steps)) == list("abcdefg")
 
 
@@ -75,7 +75,9 @@ def test_a_stateful_loader_over_a_stream_resumes(world, stop, tmp_path):
     checkpoints.wait()
     steps, checkpoints = start()
     checkpoints.load()
-    assert got + whole_steps(world, steps) == dealt(world, DataLoader(range(11), 2), 2, epochs=2)
+    assert got + whole_steps(world, steps) == global_batches(
+        world, DataLoader(range(11), 2), 2, epochs=2
+    )
 
 
 @distributed(2)
@@ -84,7 +86,7 @@ def test_a_stateful_loader_over_an_indexed_dataset_loads_only_its_share(world):
 
     dataset = Counted(8)
     loader = StatefulDataLoader(dataset, 2, shuffle=True)
-    first, second = dealt(world, loader, 4, epochs=2, seed=0)
+    first, second = global_batches(world, loader, 4, epochs=2, seed=0)
     assert first != second
     assert len(dataset.loaded) == 8
     assert sorted(itertools.chain(*first)) == list(range(8))

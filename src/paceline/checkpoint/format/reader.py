@@ -16,11 +16,11 @@ from paceline.checkpoint.format.tensor_files import read_into, read_starts
 from paceline.checkpoint.format.tensors import is_raw
 from paceline.checkpoint.format.values import Decoder, dtype_named
 from paceline.group import PerProcess
-from paceline.tensors.sharded import Box, Index
+from paceline.tensors.sharded import Index, Shard
 
 
 @dataclass(frozen=True, eq=False)
-class Stored:
+class StoredTensor:
     """A tensor on the disk, in chunks, each in the file of the process that wrote it."""
 
     key: str
@@ -39,7 +39,7 @@ class Reader:
         self._rank, self._size = rank, size
         self._files: dict[str, _File] = {}
         self._starts: dict[int, dict[str, int]] = {}
-        self._stand_ins: dict[int, tuple[Tensor, Stored]] = {}
+        self._placeholders: dict[int, tuple[Tensor, StoredTensor]] = {}
         self._rows, self._block = _Scratch(), _Scratch()
 
     @property
@@ -54,32 +54,32 @@ class Reader:
         file = self._file(process_file(self._rank % self._manifest.processes))
         return file.decode(file.document["random"])
 
-    def stored(self, stand_in: object) -> Stored | None:
+    def stored(self, placeholder: object) -> StoredTensor | None:
         """What a meta tensor from `tree` stands for."""
-        return self._stand_ins.get(id(stand_in), (None, None))[1]
+        return self._placeholders.get(id(placeholder), (None, None))[1]
 
-    def read(self, stored: Stored) -> Tensor:
+    def read(self, stored: StoredTensor) -> Tensor:
         tensor = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
-        self.fill(stored, [Box((0,) * tensor.ndim, tensor)] if tensor.numel() else [])
+        self.fill(stored, [Shard((0,) * tensor.ndim, tensor)] if tensor.numel() else [])
         return tensor
 
-    def blocks(self, stored: Stored, dtype: torch.dtype) -> Iterator[Tensor]:
+    def blocks(self, stored: StoredTensor, dtype: torch.dtype) -> Iterator[Tensor]:
         """The tensor's elements in row-major order, a block at a time, all in one memory."""
         for region in cut(Region((0,) * len(stored.shape), stored.shape), dtype.itemsize):
             block = self._block.tensor(region.sizes, dtype)
-            self.fill(stored, [Box(region.offsets, block)])
+            self.fill(stored, [Shard(region.offsets, block)])
             yield block
 
-    def fill(self, stored: Stored, boxes: Sequence[Box]) -> None:
+    def fill(self, stored: StoredTensor, shards: Sequence[Shard]) -> None:
         """Copy into parts of a tensor, reading only the stored rows that they need."""
-        wanted = [Region(offsets, tuple(part.shape)) for offsets, part in boxes]
+        wanted = [Region(offsets, tuple(part.shape)) for offsets, part in shards]
         for overlap in overlaps(stored.regions, wanted):
             chunk, writer = stored.regions[overlap.stored], stored.writers[overlap.stored]
             path = self.folder / tensor_file(writer)
             if writer not in self._starts:
                 self._starts[writer] = read_starts(path)
             start = self._starts[writer][f"{stored.key}{chunk}"]
-            target = boxes[overlap.wanted].tensor[overlap.in_wanted.slices()]
+            target = shards[overlap.wanted].tensor[overlap.in_wanted.slices()]
             shape = (*overlap.in_stored.sizes[:1], *chunk.sizes[1:])
             if shape:
                 row_bytes = chunk.numel // chunk.sizes[0] * stored.dtype.itemsize
@@ -93,9 +93,9 @@ class Reader:
                 origin = (*overlap.in_stored.offsets[:1], *(0 for _ in shape[1:]))
                 target.copy_(rows[overlap.in_stored.slices(origin)])
 
-    def _stand_in(self, stored: Stored) -> Tensor:
+    def _placeholder(self, stored: StoredTensor) -> Tensor:
         meta = torch.empty(stored.shape, dtype=stored.dtype, device="meta")
-        self._stand_ins[id(meta)] = meta, stored
+        self._placeholders[id(meta)] = meta, stored
         return meta
 
     def _per_process(self, number: int) -> PerProcess:
@@ -118,12 +118,12 @@ class _File(Decoder):
         self._reader = reader
         self._path = path
         self._ranks = range(processes)
-        self._stand_ins: dict[str, Tensor] = {}
+        self._placeholders: dict[str, Tensor] = {}
 
     def tensor(self, key: str) -> Tensor:
-        if key not in self._stand_ins:
-            self._stand_ins[key] = self._reader._stand_in(self._stored(key))
-        return self._stand_ins[key]
+        if key not in self._placeholders:
+            self._placeholders[key] = self._reader._placeholder(self._stored(key))
+        return self._placeholders[key]
 
     def contents(self, key: str) -> Tensor:
         return self._reader.read(self._stored(key))
@@ -131,13 +131,13 @@ class _File(Decoder):
     def per_process(self, number: int) -> PerProcess:
         return self._reader._per_process(number)
 
-    def _stored(self, key: str) -> Stored:
+    def _stored(self, key: str) -> StoredTensor:
         entry = self.document["tensors"][key]
         shape, writers = tuple(entry["shape"]), [writer for writer, _, _ in entry["chunks"]]
         regions = [Region(tuple(offsets), tuple(sizes)) for _, offsets, sizes in entry["chunks"]]
         if not tiles(regions, shape) or not all(writer in self._ranks for writer in writers):
             raise ValueError(f"{self._path} does not say where all of {key} is.")
-        return Stored(key, dtype_named(entry["dtype"]), shape, regions, writers)
+        return StoredTensor(key, dtype_named(entry["dtype"]), shape, regions, writers)
 
 
 class _Scratch:

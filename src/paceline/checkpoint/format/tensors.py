@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from paceline.checkpoint.format.values import Place, spell
-from paceline.tensors.sharded import Pieces, is_dtensor
+from paceline.tensors.sharded import ShardedValue, is_dtensor
 
 
-def is_divided(value: object) -> bool:
-    return isinstance(value, Pieces) or is_dtensor(value)
+def is_sharded(value: object) -> bool:
+    return isinstance(value, ShardedValue) or is_dtensor(value)
 
 
 def is_raw(tensor: Tensor) -> bool:
@@ -20,9 +20,9 @@ def is_raw(tensor: Tensor) -> bool:
     return plain and tensor.is_cpu and tensor.is_contiguous()
 
 
-def identity(tensor: Tensor | Pieces) -> Hashable:
+def identity(tensor: Tensor | ShardedValue) -> Hashable:
     """Equal for tied weights, which `state_dict()` returns as separate views of one memory."""
-    if isinstance(tensor, Pieces):
+    if isinstance(tensor, ShardedValue):
         return id(tensor)
     local = _unwrapped(getattr(tensor, "_local_tensor", tensor))
     # Not the address: every empty shard has the same, so processes would see different ties.
@@ -31,7 +31,7 @@ def identity(tensor: Tensor | Pieces) -> Hashable:
     return memory, view, tensor.shape, tensor.dtype, getattr(tensor, "placements", None)
 
 
-def held(tensor: Tensor | Pieces, place: Place) -> Pieces:
+def held(tensor: Tensor | ShardedValue, place: Place) -> ShardedValue:
     """This process's parts of a tensor, each a plain view of the live memory."""
     if isinstance(tensor, Tensor):
         if torch.nn.parameter.is_lazy(tensor):
@@ -42,13 +42,13 @@ def held(tensor: Tensor | Pieces, place: Place) -> Pieces:
                 "cannot store. Have state_dict() return the dense tensors that it is made of."
             )
     try:
-        pieces = Pieces.of(tensor)
+        sharded = ShardedValue.of(tensor)
     except ValueError as error:
         raise ValueError(f"{spell(place)}: {error}") from None
-    if all(type(part) is Tensor and not part.is_meta for _, part in pieces.boxes):
-        return pieces
-    boxes = [(offsets, _unwrapped(part)) for offsets, part in pieces.boxes]
-    for _, part in boxes:
+    if all(type(part) is Tensor and not part.is_meta for _, part in sharded.shards):
+        return sharded
+    shards = [(offsets, _unwrapped(part)) for offsets, part in sharded.shards]
+    for _, part in shards:
         if part.is_meta:
             raise ValueError(
                 f"{spell(place)} is on the meta device, and so has no memory. "
@@ -59,7 +59,7 @@ def held(tensor: Tensor | Pieces, place: Place) -> Pieces:
                 f"{spell(place)} is a {type(part).__name__}, which a checkpoint cannot store. "
                 "Have state_dict() return the plain tensors that it is made of."
             )
-    return Pieces(pieces.shape, pieces.dtype, boxes)
+    return ShardedValue(sharded.shape, sharded.dtype, shards)
 
 
 def _unwrapped(tensor: Any) -> Tensor:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from paceline.checkpoint.format import classes
 from paceline.group import PerProcess
-from paceline.tensors.sharded import Pieces
+from paceline.tensors.sharded import ShardedValue
 
 Place = tuple[Hashable, ...]  # An object's name, then the keys and indices that lead to a value.
 
@@ -58,7 +58,7 @@ _LEAF_READERS = {tag: read for tag, _, read in _LEAVES.values()}
 
 class Encoder(ABC):
     @abstractmethod
-    def tensor(self, tensor: Tensor | Pieces, place: Place) -> str:
+    def tensor(self, tensor: Tensor | ShardedValue, place: Place) -> str:
         """Keep a tensor for writing, and return its key."""
 
     @abstractmethod
@@ -72,7 +72,7 @@ class Encoder(ABC):
             return value
         if len(place) > _DEEPEST:
             raise ValueError(f"{spell(place[:8])}... holds itself, or is over {_DEEPEST} deep.")
-        if isinstance(value, Tensor | Pieces):
+        if isinstance(value, Tensor | ShardedValue):
             return {"$tensor": self.tensor(value, place)}
         if kind is list:
             return self._items(value, place)

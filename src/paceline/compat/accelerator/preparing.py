@@ -12,13 +12,13 @@ from torch.utils.data import DataLoader
 
 from paceline.compat.accelerator.core import Core
 from paceline.compat.backends import deepspeed_engine, models
-from paceline.compat.backends.ddp import Replicated
+from paceline.compat.backends.ddp import DDPWrapper
 from paceline.compat.backends.deepspeed_plugin import DummyOptim, DummyScheduler
 from paceline.compat.backends.reduction import Reduction, reduction_of
 from paceline.compat.data import loaders
 from paceline.compat.optimizers import AcceleratedOptimizer, AcceleratedScheduler
 from paceline.compat.utils.inspection import extract_model_from_parallel
-from paceline.optim.optimizers import choose_fastest
+from paceline.optim.optimizers import prefer_fused
 from paceline.parallel import DDP
 
 
@@ -76,7 +76,7 @@ class Preparing(Core):
             one for one in self._models if extract_model_from_parallel(one) is not plain
         ]
         # Save and load hooks get these, and tell them apart by their classes.
-        self._models.append(model.module if isinstance(model, Replicated) else model)
+        self._models.append(model.module if isinstance(model, DDPWrapper) else model)
         return model
 
     def _start_model(
@@ -125,7 +125,7 @@ class Preparing(Core):
         prepared.gradient_state, prepared.scaler = self.gradient_state, self.scaler
         plain = prepared.optimizer
         models.follow_sharding(prepared)
-        choose_fastest(plain, nn.ModuleList(self._models))
+        prefer_fused(plain, nn.ModuleList(self._models))
         if self.device_placement if device_placement is None else device_placement:
             for parameter, state in plain.state.items():
                 for key, value in state.items() if isinstance(parameter, Tensor) else ():

@@ -9,7 +9,7 @@ from paceline.compat.backends.reduction import ATTRIBUTE, Replicas
 from paceline.compat.shim.unsupported import refusal
 
 
-class Replicated(nn.parallel.DistributedDataParallel):
+class DDPWrapper(nn.parallel.DistributedDataParallel):
     """What `prepare` returns under DDP: `module` is the model, as scripts expect.
 
     It is a DistributedDataParallel to `isinstance` alone; none of that class's machinery starts.

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from paceline.compat.backends.ddp import Replicated
+from paceline.compat.backends.ddp import DDPWrapper
 from paceline.compat.backends.reduction import Reduction, Replicas, Shards
 from paceline.compat.constants import DDPCommunicationHookType
 from paceline.compat.data import loops
@@ -28,7 +28,7 @@ from paceline.compat.utils.structures import convert_to_fp32
 from paceline.model.blocks import repeated_blocks
 from paceline.model.meta_init import allocate
 from paceline.model.parameters import rebinding
-from paceline.model.placement import follow_main
+from paceline.model.placement import broadcast_from_main
 from paceline.model.precision import COMPUTE_DTYPES
 from paceline.optim.optimizers import parameters_of
 from paceline.parallel import DDP, FSDP, Strategy
@@ -96,7 +96,7 @@ def replicate(
     reduction = Replicas(start(ddp_strategy(handler), model, precision), on_forward)
     reduction.broadcasts_buffers = handler.broadcast_buffers
     reduction.lends_buckets = handler.gradient_as_bucket_view
-    return Replicated(model, reduction)
+    return DDPWrapper(model, reduction)
 
 
 def shard(
@@ -131,7 +131,9 @@ def _complete_from_main(model: nn.Module) -> None:
     ):
         allocate(model, [], torch.device("cpu"))
         with comm.tracked("the sending of the main process's buffers"):
-            follow_main(comm, model.buffers())  # The back end sends only those that are saved.
+            broadcast_from_main(
+                comm, model.buffers()
+            )  # The back end sends only those that are saved.
 
 
 def follow_sharding(prepared: AcceleratedOptimizer) -> None:

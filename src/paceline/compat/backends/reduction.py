@@ -16,7 +16,7 @@ from torch.utils.hooks import RemovableHandle
 
 from paceline.compat.data import loops
 from paceline.compat.utils.structures import leaves
-from paceline.model.placement import follow_main, saved_buffers
+from paceline.model.placement import broadcast_from_main, saved_buffers
 from paceline.optim import gradients
 from paceline.parallel.backend import Backend
 from paceline.tensors.nested import named_fields
@@ -173,7 +173,7 @@ class Replicas(Reduction):
         self._has_unsynced, self._owed = False, frozenset()
         if self.broadcasts_buffers and (buffers := [b for _, b in saved_buffers(backend.model)]):
             with backend.comm.tracked("the sending of the main process's buffers"):
-                follow_main(backend.comm, buffers)
+                broadcast_from_main(backend.comm, buffers)
 
 
 class Shards(Reduction):

@@ -88,7 +88,7 @@ class Handover:
     def begin(self) -> None:
         """Name this save by how many calls the processes have made together."""
         comm = self._comm
-        name = f"save_state/{comm.ranks[0]}/{comm.guard.counts['world']}"
+        name = f"save_state/{comm.ranks[0]}/{comm.recorder.counts['world']}"
         _saves[name] += 1
         self._topic = f"{name}/{_saves[name]}"
 

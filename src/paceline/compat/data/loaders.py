@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Ra
 from paceline.compat.data import loops, sources
 from paceline.compat.data.sharding import Rule, SeedableRandomSampler, split_size
 from paceline.compat.data.shuffling import Order
-from paceline.compat.data.sources import Loader, Source
+from paceline.compat.data.sources import Loader, LoaderSource
 from paceline.compat.shim.unsupported import refusal
 from paceline.tensors.device import to_device
 from paceline.tensors.rng import Generators
@@ -27,7 +27,7 @@ class DataLoaderShard(DataLoader[Any]):
     def __init__(
         self,
         original: Loader,
-        source: Source,
+        source: LoaderSource,
         order: Order,
         *,
         total_batch_size: int | None,
@@ -46,7 +46,7 @@ class DataLoaderShard(DataLoader[Any]):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        if name == "batch_sampler" and isinstance(self._source, sources.Indexed):
+        if name == "batch_sampler" and isinstance(self._source, sources.IndexedShare):
             return self._source.loader.batch_sampler
         return getattr(self._original, name)
 
@@ -70,9 +70,9 @@ class DataLoaderShard(DataLoader[Any]):
 
     @property
     def remainder(self) -> int:
-        """How many samples of the present round are no padding; -1 if it has none."""
+        """How many samples of the present global batch are no padding; -1 if it has none."""
         loop = loops.current_loop()
-        keep = loop.round.keep if loop is not None and loop.loader is self else None
+        keep = loop.layout.keep if loop is not None and loop.loader is self else None
         return -1 if keep is None else keep
 
     def set_epoch(self, epoch: int) -> None:
@@ -82,26 +82,26 @@ class DataLoaderShard(DataLoader[Any]):
         return _sampler_of(self._original)
 
     def __len__(self) -> int:
-        """The number of rounds, which is the same on every process."""
+        """The number of batches, which is the same on every process."""
         return max(0, len(self._source) - self.skip_batches)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         with self._order.beginning():
-            dealt = self._source.read(self.skip_batches)
-            ahead = next(dealt, None)
+            batches = self._source.read(self.skip_batches)
+            ahead = next(batches, None)
         with loops.looping(self) as loop:
             while ahead is not None:
                 batch, found = ahead
                 self._note_position()
                 # One batch ahead, so that the body of the loop can know that it is the last.
-                ahead = next(dealt, None)
+                ahead = next(batches, None)
                 if ahead is None:
                     found = self._source.final(found)
                     self._order.reach_last_batch()
                     self._note_position()
-                if loop.begin_round(found, is_last=ahead is None):
+                if loop.begin_batch(found, is_last=ahead is None):
                     yield batch if self.device is None else to_device(batch, self.device)
-                loop.end_round()
+                loop.end_batch()
         self._order.end()
 
     def _note_position(self) -> None:
@@ -176,17 +176,17 @@ def prepare_data_loader(
     dispatch = put_on_device and is_stream if dispatch_batches is None else dispatch_batches
     loader = _with_seedable_sampler(dataloader, data_seed) if use_seedable_sampler else dataloader
     sampler, shared = _sampler_of(loader), None
-    source: Source
+    source: LoaderSource
     if dispatch and count > 1:
         source = sources.Dispatched(loader, split_batches, slice_fn_for_dispatch)
     elif is_stream:
         source = _stream_source(loader, count, rank, split_batches)
         shared = getattr(loader.dataset, "generator", None)
     elif isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
-        source = sources.Indexed(loader, 1, 0, split=False)
+        source = sources.IndexedShare(loader, 1, 0, split=False)
     else:
-        source = sources.Indexed(loader, count, rank, split_batches)
-        source.shard.with_stand_ins = count == world.size
+        source = sources.IndexedShare(loader, count, rank, split_batches)
+        source.shard.with_dummies = count == world.size
         if count > 1 and hasattr(sampler, "generator"):
             shared = _shared_generator(sampler)
     source.even = even_batches
@@ -204,9 +204,9 @@ def prepare_data_loader(
     )
 
 
-def _stream_source(loader: Loader, count: int, rank: int, split: bool) -> Source:
+def _stream_source(loader: Loader, count: int, rank: int, split: bool) -> LoaderSource:
     if count == 1:
-        return Source(loader)
+        return LoaderSource(loader)
     dataset: Any = loader.dataset
     has_files = isinstance(dataset, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
     if has_files and not split and dataset.n_shards >= count:

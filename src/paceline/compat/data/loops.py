@@ -1,8 +1,8 @@
 """Where the loops over prepared loaders stand, and what to do when one comes out uneven.
 
-In a round, each process has one batch. With `even_batches=False` some have none in the last. Such
-a process waits to hear whether the others make a call together in that round. If they do, it runs
-the loop's body on a stand-in batch that counts for nothing; if not, its loop just ends.
+Here a global batch is one batch for each rank. With `even_batches=False`, some ranks have no part
+in the last. Such a rank waits to hear whether the others make a collective call for it. If they do,
+it runs the loop's body on a dummy batch that counts for nothing; if not, its loop just ends.
 """
 
 import contextlib
@@ -17,15 +17,15 @@ from paceline.group.bootstrap.startup import started_world
 from paceline.group.communicator import Communicator
 from paceline.group.group import comm_of
 
-_WORD = "the end of an uneven round of batches"
+_WORD = "the end of an uneven global batch"
 
 
 @dataclass(frozen=True)
-class Round:
+class BatchLayout:
     sizes: tuple[int, ...] | None = None  # Each process's number of samples, where known.
     keep: int | None = None  # After this many samples, in rank order, the rest are padding.
     repeats: tuple[int, ...] = ()  # The ranks whose whole batch is a repeat.
-    stand_ins: bool = False  # Whether those get their batch only if they are needed.
+    dummies: bool = False  # Whether those get their batch only if they are needed.
 
 
 class Loop:
@@ -33,33 +33,33 @@ class Loop:
 
     def __init__(self, loader: Any) -> None:
         self.loader = loader
-        self.round = Round()
+        self.layout = BatchLayout()
         self.is_last = False
         self._others_wait = False
-        self._calls_in_round = True  # So that a first round counts as following a busy one.
+        self._calls_in_batch = True  # So that a first batch counts as following a busy one.
         self._calls_in_previous = True
         self._calls_ever = False
 
-    def begin_round(self, found: Round, is_last: bool) -> bool:
+    def begin_batch(self, found: BatchLayout, is_last: bool) -> bool:
         """Whether this process runs the loop's body."""
-        self.round, self.is_last = found, is_last
-        self._calls_in_previous, self._calls_in_round = self._calls_in_round, False
+        self.layout, self.is_last = found, is_last
+        self._calls_in_previous, self._calls_in_batch = self._calls_in_batch, False
         if _loops[-1] is not self:
             _loops.remove(self)
             _loops.append(self)
-        if not found.stand_ins or (self._calls_ever and not is_last):
+        if not found.dummies or (self._calls_ever and not is_last):
             return True
         if world().rank in found.repeats:
             return self._exchange_word(None)
         self._others_wait = True
         return True
 
-    def end_round(self) -> None:
+    def end_batch(self) -> None:
         if self._others_wait:
             self._exchange_word(False)
 
     def note_call(self) -> None:
-        self._calls_in_round = self._calls_ever = True
+        self._calls_in_batch = self._calls_ever = True
         self.fetch_idle()
 
     def fetch_idle(self) -> None:
@@ -67,8 +67,8 @@ class Loop:
             self._exchange_word(True)
 
     def idle_ranks(self) -> tuple[int, ...]:
-        """Those on a stand-in batch, provided that it can be told from their real ones."""
-        if not self.round.stand_ins:
+        """Those on a dummy batch, provided that it can be told from their real ones."""
+        if not self.layout.dummies:
             return ()
         if not self._calls_in_previous:
             warnings.warn(
@@ -78,12 +78,12 @@ class Loop:
                 stacklevel=2,
             )
             return ()
-        return self.round.repeats
+        return self.layout.repeats
 
     def _exchange_word(self, needed: bool | None) -> bool:
         self._others_wait = False
         comm = comm_of(world())
-        speaker = min(set(range(comm.size)) - set(self.round.repeats))
+        speaker = min(set(range(comm.size)) - set(self.layout.repeats))
         return bool(comm.broadcast(_WORD, needed, speaker))
 
 
@@ -97,7 +97,7 @@ def looping(loader: Any) -> Iterator[Loop]:
     try:
         yield loop
     except GeneratorExit:
-        loop.end_round()
+        loop.end_batch()
         raise
     finally:
         _loops.remove(loop)

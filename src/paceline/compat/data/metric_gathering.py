@@ -17,10 +17,10 @@ def gather_for_metrics(value: Any, as_objects: bool) -> Any:
     is_launched = loops.world().launched
     shares = collect("gather_for_metrics", value)
     loop = loops.current_loop()
-    found = loop.round if loop else loops.Round()
+    found = loop.layout if loop else loops.BatchLayout()
     sizes = found.sizes
-    if found.repeats and (not found.stand_ins or len(shares) < loops.world().size):
-        # Repeats go to the last processes of a padded round; `collect` has left out stand-ins.
+    if found.repeats and (not found.dummies or len(shares) < loops.world().size):
+        # Repeats go to the last ranks of a padded global batch; `collect` has left out dummies.
         shares = shares[: loops.world().size - len(found.repeats)]
         sizes = sizes and sizes[: len(shares)]
     full = loop.loader.total_batch_size if loop and loop.is_last else None
@@ -36,15 +36,15 @@ def gather_for_metrics(value: Any, as_objects: bool) -> Any:
 class _Joiner:
     sizes: tuple[int, ...] | None
     keep: int | None
-    full: int | None  # How many samples the last round would have, had the data not run out.
+    full: int | None  # The last global batch's samples, had the data not run out.
 
     def trim(self, rows: Any) -> Any:
-        dealt = sum(self.sizes or ())
-        if dealt and len(rows) == self.full:  # Trainer repeats a loss for a whole batch.
-            return rows[: self.keep or dealt]
+        total = sum(self.sizes or ())
+        if total and len(rows) == self.full:  # Trainer repeats a loss for a whole batch.
+            return rows[: self.keep or total]
         if self.keep is None:
             return rows
-        per_sample, rest = divmod(len(rows), dealt)  # Several, for flattened tokens.
+        per_sample, rest = divmod(len(rows), total)  # Several, for flattened tokens.
         return rows[: self.keep * (1 if rest else per_sample)]
 
     def alone(self, value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Accelerate's rules for dealing samples to processes, and for padding the last round."""
+"""Accelerate's rules for sharding samples over ranks, and for padding the last global batch."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sized
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset, RandomSampler, Sampler
 
-from paceline.compat.data.loops import Round
+from paceline.compat.data.loops import BatchLayout
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,8 +18,8 @@ class Rule:
     even: bool = True
     drop_last: bool = False
 
-    def deal(self, batches: Iterable[list[Any]]) -> Iterator[tuple[list[list[Any]], Round]]:
-        """Each round's batches by rank. Padding repeats the first round."""
+    def assign(self, batches: Iterable[list[Any]]) -> Iterator[tuple[list[list[Any]], BatchLayout]]:
+        """Each global batch, by rank. Padding repeats the first."""
         stream = iter(batches)
         opening: list[list[Any]] = []
         uniform = self.size is not None
@@ -37,7 +37,7 @@ class Rule:
                     return
             yield self._fill_batches(shares, opening)
 
-    def rounds(self, batches: int) -> int:
+    def count(self, batches: int) -> int:
         return batches // self.processes if self.drop_last else -(-batches // self.processes)
 
     def _is_tail(self, shares: list[list[Any]]) -> bool:
@@ -46,20 +46,20 @@ class Rule:
 
     def _fill_samples(
         self, shares: list[list[Any]], opening: list[list[Any]]
-    ) -> tuple[list[list[Any]], Round]:
+    ) -> tuple[list[list[Any]], BatchLayout]:
         assert self.size is not None
         real = [sample for share in shares for sample in share]
         supply = itertools.chain(real, itertools.cycle(itertools.chain(*opening)))
         filled = [list(itertools.islice(supply, self.size)) for _ in range(self.processes)]
-        return filled, Round((self.size,) * self.processes, keep=len(real))
+        return filled, BatchLayout((self.size,) * self.processes, keep=len(real))
 
     def _fill_batches(
         self, shares: list[list[Any]], opening: list[list[Any]]
-    ) -> tuple[list[list[Any]], Round]:
+    ) -> tuple[list[list[Any]], BatchLayout]:
         repeats = tuple(range(len(shares), self.processes))
         filled = [*shares, *itertools.islice(itertools.cycle(opening), len(repeats))]
-        stand_ins = bool(repeats) and not self.even
-        return filled, Round(tuple(map(len, filled)), repeats=repeats, stand_ins=stand_ins)
+        dummies = bool(repeats) and not self.even
+        return filled, BatchLayout(tuple(map(len, filled)), repeats=repeats, dummies=dummies)
 
 
 def chunks(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
@@ -98,9 +98,13 @@ class BatchSamplerShard(Sampler[list[int]]):
         self.drop_last = getattr(batch_sampler, "drop_last", False)
         # For the prepared loader:
         self.skip = 0
-        self.with_stand_ins = False
-        self.last_round = Round()
+        self.with_dummies = False
+        self.last_layout = BatchLayout()
         self.rule()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The first release pickled one attribute under another name."""
+        vars(self).update({"with_dummies": state.pop("with_stand_ins", False)} | state)
 
     def rule(self) -> Rule:
         size, processes = self.batch_size, self.num_processes
@@ -118,18 +122,18 @@ class BatchSamplerShard(Sampler[list[int]]):
         return len(self.batch_sampler)
 
     def __len__(self) -> int:
-        return self.total_length if self.split_batches else self.rule().rounds(self.total_length)
+        return self.total_length if self.split_batches else self.rule().count(self.total_length)
 
     def __iter__(self) -> Iterator[list[int]]:
         if self.num_processes == 1:
             for batch in itertools.islice(self.batch_sampler, self.skip, None):
-                self.last_round = Round((len(batch),) if isinstance(batch, Sized) else None)
+                self.last_layout = BatchLayout((len(batch),) if isinstance(batch, Sized) else None)
                 yield batch
             return
         batches = self._parts() if self.split_batches else map(list, self.batch_sampler)
-        for shares, found in itertools.islice(self.rule().deal(batches), self.skip, None):
-            self.last_round = found
-            if self.with_stand_ins or not (found.stand_ins and self.process_index in found.repeats):
+        for shares, found in itertools.islice(self.rule().assign(batches), self.skip, None):
+            self.last_layout = found
+            if self.with_dummies or not (found.dummies and self.process_index in found.repeats):
                 yield shares[self.process_index]
 
     def _parts(self) -> Iterator[list[int]]:
@@ -144,8 +148,8 @@ class BatchSamplerShard(Sampler[list[int]]):
             yield from chunks(batch, split_size(self.batch_size, self.num_processes))
 
 
-class StreamShard(IterableDataset[tuple[Any, Round]]):
-    """One process's samples of a stream that all read. Each carries its round out of the worker."""
+class StreamShard(IterableDataset[tuple[Any, BatchLayout]]):
+    """One process's samples of a stream that all read. Each carries its layout with it."""
 
     def __init__(self, dataset: Any, rule: Rule, rank: int) -> None:
         self.dataset = dataset
@@ -154,18 +158,18 @@ class StreamShard(IterableDataset[tuple[Any, Round]]):
         if hasattr(dataset, "state_dict"):
             self.state_dict, self.load_state_dict = dataset.state_dict, dataset.load_state_dict
 
-    def __iter__(self) -> Iterator[tuple[Any, Round]]:
+    def __iter__(self) -> Iterator[tuple[Any, BatchLayout]]:
         size = self.rule.size or 1
         batches = chunks(self.dataset, size)
         if self.rule.drop_last:
             batches = (batch for batch in batches if len(batch) == size)
-        for shares, found in self.rule.deal(batches):
+        for shares, found in self.rule.assign(batches):
             share = shares[self.rank]
             yield (share, found) if self.rule.size else (share[0], _unsized(found))
 
 
-def _unsized(found: Round) -> Round:
-    return Round(repeats=found.repeats, stand_ins=found.stand_ins)
+def _unsized(found: BatchLayout) -> BatchLayout:
+    return BatchLayout(repeats=found.repeats, dummies=found.dummies)
 
 
 class SeedableRandomSampler(RandomSampler):

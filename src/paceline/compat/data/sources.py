@@ -12,13 +12,13 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from paceline.compat.data import loops
-from paceline.compat.data.loops import Round
+from paceline.compat.data.loops import BatchLayout
 from paceline.compat.data.sharding import BatchSamplerShard, Rule, StreamShard, chunks
 from paceline.compat.utils.structures import concatenate, find_batch_size, leaves, slice_tensors
 from paceline.extras import require
 
 Loader = DataLoader[Any]
-Dealt = Iterator[tuple[Any, Round]]
+Batches = Iterator[tuple[Any, BatchLayout]]
 
 _LOADER_OPTIONS = (
     "num_workers collate_fn pin_memory timeout worker_init_fn multiprocessing_context generator "
@@ -44,7 +44,7 @@ def stateful(loader: Loader) -> Loader:
     return variant(built, **{name: getattr(loader, name) for name in order})
 
 
-class Source:
+class LoaderSource:
     """As it is, the whole loader: for a job of one process."""
 
     even = True
@@ -55,19 +55,19 @@ class Source:
     def __len__(self) -> int:
         return len(self.loader)
 
-    def read(self, skip: int) -> Dealt:
-        return itertools.islice(self._rounds(), skip, None)
+    def read(self, skip: int) -> Batches:
+        return itertools.islice(self._batches(), skip, None)
 
-    def final(self, found: Round) -> Round:
-        """The last round, for a source that knows it only once it has run out."""
+    def final(self, found: BatchLayout) -> BatchLayout:
+        """The last layout, for a source that knows it only once it has run out."""
         return found
 
-    def _rounds(self) -> Dealt:
+    def _batches(self) -> Batches:
         for batch in self.loader:
-            yield batch, Round((rows,) if (rows := _rows(batch)) else None)
+            yield batch, BatchLayout((rows,) if (rows := _rows(batch)) else None)
 
 
-class Indexed(Source):
+class IndexedShare(LoaderSource):
     """Each process loads only its own batches of an indexed dataset."""
 
     def __init__(self, loader: Loader, processes: int, rank: int, split: bool) -> None:
@@ -77,25 +77,25 @@ class Indexed(Source):
         if batches is None:
             batches = _Singletons(loader.sampler) if self._single else loader.sampler
         self.shard = BatchSamplerShard(batches, processes, rank, split)
-        self.shard.with_stand_ins = True
+        self.shard.with_dummies = True
         place = "sampler" if loader.batch_sampler is None else "batch_sampler"
         sampler = _Singles(self.shard) if self._single else self.shard
         # The padded batch is known by coming last.
         in_order = loader.in_order or processes > 1
         super().__init__(variant(loader, **{place: sampler}, in_order=in_order))
 
-    def read(self, skip: int) -> Dealt:
+    def read(self, skip: int) -> Batches:
         self.shard.skip, self.shard.even_batches = skip, self.even
-        self.shard.last_round = Round()
+        self.shard.last_layout = BatchLayout()
         size = self.shard.rule().size
-        usual = Round((size,) * loops.world().size if size else None)
+        usual = BatchLayout((size,) * loops.world().size if size else None)
         return ((batch, usual) for batch in self.loader)
 
-    def final(self, found: Round) -> Round:
-        last = self.shard.last_round
+    def final(self, found: BatchLayout) -> BatchLayout:
+        last = self.shard.last_layout
         if self.shard.num_processes != loops.world().size:  # It is split already.
-            return Round()
-        return Round(repeats=last.repeats, stand_ins=last.stand_ins) if self._single else last
+            return BatchLayout()
+        return BatchLayout(repeats=last.repeats, dummies=last.dummies) if self._single else last
 
 
 class _Singletons:
@@ -114,8 +114,8 @@ class _Singles(_Singletons):
         return (index for [index] in self.sampler)
 
 
-class SharedStream(Source):
-    """Every process reads the whole stream and keeps its part of each round."""
+class SharedStream(LoaderSource):
+    """Every process reads the whole stream and keeps its part of each global batch."""
 
     def __init__(self, loader: Loader, rule: Rule, rank: int) -> None:
         self._stream = StreamShard(loader.dataset, rule, rank)
@@ -126,21 +126,21 @@ class SharedStream(Source):
     def __len__(self) -> int:
         rule, samples = self._stream.rule, len(self._stream.dataset)
         size = rule.size or 1
-        return rule.rounds(samples // size if rule.drop_last else -(-samples // size))
+        return rule.count(samples // size if rule.drop_last else -(-samples // size))
 
-    def _rounds(self) -> Dealt:
+    def _batches(self) -> Batches:
         self._stream.rule = dataclasses.replace(self._stream.rule, even=self.even)
         return ((batch, found) for batch, found in self.loader)
 
 
-def _collate_share(collate: Callable[[Any], Any], item: tuple[Any, Round]) -> list[Any]:
+def _collate_share(collate: Callable[[Any], Any], item: tuple[Any, BatchLayout]) -> list[Any]:
     return [collate(item[0]), item[1]]
 
 
-class OwnShare(Source):
+class OwnShare(LoaderSource):
     """The loader gives this process's batches already, and may run out before another's."""
 
-    def _rounds(self) -> Dealt:
+    def _batches(self) -> Batches:
         batches, missing = iter(self.loader), object()
         while True:
             batch = next(batches, missing)
@@ -150,13 +150,13 @@ class OwnShare(Source):
                 return
             idle = tuple(rank for rank, has in enumerate(has_batch) if not has)
             if idle:
-                spare = comm.broadcast("the sending of a stand-in", batch, has_batch.index(True))
+                spare = comm.broadcast("the sending of a dummy batch", batch, has_batch.index(True))
                 batch = spare if batch is missing else batch
-            yield batch, Round(repeats=idle, stand_ins=bool(idle))
+            yield batch, BatchLayout(repeats=idle, dummies=bool(idle))
 
 
-class Dispatched(Source):
-    """The main process reads, and sends each round to the others."""
+class Dispatched(LoaderSource):
+    """The main process reads, and sends each global batch to the others."""
 
     def __init__(self, loader: Loader, split: bool, slice_fn: Callable[..., Any] | None) -> None:
         super().__init__(loader)
@@ -166,10 +166,10 @@ class Dispatched(Source):
 
     def __len__(self) -> int:
         rule = Rule(processes=self._world.size, size=None, drop_last=self.loader.drop_last)
-        return len(self.loader) if self._split else rule.rounds(len(self.loader))
+        return len(self.loader) if self._split else rule.count(len(self.loader))
 
-    def read(self, skip: int) -> Dealt:
-        plans: Iterator[tuple[list[Any], Round]] = iter(())
+    def read(self, skip: int) -> Batches:
+        plans: Iterator[tuple[list[Any], BatchLayout]] = iter(())
         if self._world.is_main:
             plans = itertools.islice(self._plans(), skip, None)
         else:
@@ -178,7 +178,7 @@ class Dispatched(Source):
         while plan := loops.fetch_idle().broadcast("the next batch", next(plans, None)):
             yield plan[0][self._world.rank], plan[1]
 
-    def _plans(self) -> Iterator[tuple[list[Any], Round]]:
+    def _plans(self) -> Iterator[tuple[list[Any], BatchLayout]]:
         count, size = self._world.size, self.loader.batch_size
         opening: list[Any] = []
         for batches in chunks(self.loader, 1 if self._split else count):
@@ -194,10 +194,10 @@ class Dispatched(Source):
             repeats = tuple(range(len(batches), count))
             shares = [*batches, *itertools.islice(itertools.cycle(opening), len(repeats))]
             sizes = tuple(map(_rows, shares))
-            stand_ins = bool(repeats) and not self.even
-            yield shares, Round(sizes if all(sizes) else None, None, repeats, stand_ins)
+            dummies = bool(repeats) and not self.even
+            yield shares, BatchLayout(sizes if all(sizes) else None, None, repeats, dummies)
 
-    def _cut(self, batches: list[Any], first: Any) -> tuple[list[Any], Round]:
+    def _cut(self, batches: list[Any], first: Any) -> tuple[list[Any], BatchLayout]:
         """Equal parts of these batches' samples, filled up from the `first` batch."""
         count = self._world.size
         whole = concatenate(batches) if len(batches) > 1 else batches[0]
@@ -217,7 +217,7 @@ class Dispatched(Source):
             cut(whole, part, process_index=rank, num_processes=count)
             for rank, part in enumerate(parts)
         ]
-        return shares, Round((size,) * count, keep=real if real % count else None)
+        return shares, BatchLayout((size,) * count, keep=real if real % count else None)
 
 
 def _rows(batch: Any) -> int:

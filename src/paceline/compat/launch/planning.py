@@ -21,7 +21,7 @@ _LAUNCHER_VARIABLE = re.compile(
 
 
 @dataclass(frozen=True)
-class Plan:
+class LaunchPlan:
     job: Job
     variables: dict[str, str]
     notices: list[str]
@@ -29,7 +29,7 @@ class Plan:
 
 def plan(
     from_file: dict[str, Any], flags: dict[str, Any], command: Sequence[str], is_module: bool
-) -> Plan:
+) -> LaunchPlan:
     """Flags win over the file. Raises ValueError."""
     chosen, notices = _merge(from_file, flags)
     machines, total = chosen.get("num_machines", 1), chosen.get("num_processes")
@@ -68,7 +68,7 @@ def plan(
         setup=functools.partial(set_up_process, connected),
         **several,
     )
-    return Plan(job, variables, notices)
+    return LaunchPlan(job, variables, notices)
 
 
 def _machine_rank(chosen: dict[str, Any], machines: int) -> int | None:

@@ -1,4 +1,4 @@
-"""Accelerate's collectives, on the world's link. Every process makes these calls."""
+"""Accelerate's collectives, on the world's communicator. Every process makes these calls."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -26,7 +26,7 @@ class _Slot:
 
 
 def collect(what: str, value: Any) -> list[Any]:
-    """Every process's `value`, by rank, but for those of processes on a stand-in batch."""
+    """Every process's `value`, by rank, but for those of processes on a dummy batch."""
     comm = loops.together()
     if comm.size == 1:
         return [value]
@@ -109,7 +109,7 @@ def broadcast(tensor: Any, from_process: int = 0) -> Any:
 
     def receive(target: Tensor) -> Tensor:
         if comm.size > 1:
-            # The link reaches the host and its own device, and a tensor may be on another.
+            # The communicator reaches the host and its own device, and a tensor may be on another.
             data = target.detach().to("cpu" if target.is_cpu else comm.context.device)
             data = data.contiguous()
             what = f"broadcast of shape {tuple(data.shape)}, {data.dtype}, on {data.device.type}"

@@ -100,7 +100,7 @@ def _start(device: str | torch.device | None, backend: str | None, timeout: floa
 
 
 def _exchange(store: dist.Store, topic: str, value: str, rank: int, size: int) -> list[str]:
-    """Every process's value, by rank, before there is any channel to send it on."""
+    """Every process's value, by rank, before there is any transport to send it on."""
     keys = [f"{topic}/{member}" for member in range(size)]
     store.set(keys[rank], value)
     try:

@@ -1,4 +1,4 @@
-"""From each process's account of itself, tell a fault from a wait. Nothing here communicates."""
+"""From the ranks' statuses, tell a fault from a wait. Nothing here communicates."""
 
 import graphlib
 import json
@@ -17,7 +17,7 @@ _MOST_LINES = 12
 class RankStatus:
     """Where one process was when it was asked."""
 
-    poll: int = 0  # The roll call that this answers.
+    poll: int = 0  # The status poll that this answers.
     counts: dict[str, int] = field(default_factory=dict)
     history: list[Call] = field(default_factory=list)
     call: Call | None = None

@@ -46,7 +46,7 @@ class FlightRecorder:
         self.last_progress = time.monotonic()
         self.thread = threading.get_ident()
         self.failure: Exception | None = None
-        # The watchdog's: asks the other processes why a channel broke, and sets `failure`.
+        # The watchdog's: asks the other processes why a transport broke, and sets `failure`.
         self.investigate: Callable[[], None] = lambda: None
 
     def add_group(self, name: str, ranks: list[int]) -> None:

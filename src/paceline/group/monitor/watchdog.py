@@ -1,8 +1,8 @@
 """The thread that turns a hang into an error.
 
-It works through the job's key-value store, beside the channels. A process that has waited a while
-calls the roll; every process answers with its `RankStatus`, and the caller alone reads them all. So a
-roll call costs a few messages a process, and a healthy job only polls one key.
+It works through the job's key-value store, beside the transports. A rank that has waited a while
+starts a status poll; every rank answers with its `RankStatus`, and the first alone reads them all.
+So a poll costs a few messages a rank, and a healthy job only reads one key.
 """
 
 import contextlib
@@ -28,10 +28,10 @@ from paceline.group.monitor.flight_recorder import FlightRecorder, OutOfStepErro
 logger = logging.getLogger("paceline")
 
 NOTICE_SECONDS = 60.0
-_POLL_SECONDS = 1.0  # Both the wait that prompts a roll call and the pause between two.
+_POLL_SECONDS = 1.0  # Both the wait that prompts a status poll and the pause between two.
 _ANSWER_SECONDS = 2.0
 _STORE_TIMEOUT = timedelta(seconds=30)
-_CLOSING = -1  # In place of a roll's number: the process that serves the store is leaving.
+_CLOSING = -1  # In place of a poll's number: the process that serves the store is leaving.
 _FAILURES = {"fault": OutOfStepError, "timeout": TimeoutError}
 
 
@@ -83,7 +83,7 @@ class Watchdog:
                     time.sleep(0.01)
 
     def _investigate(self) -> None:
-        """In the thread whose channel broke: wait for the reason."""
+        """In the thread whose transport broke: wait for the reason."""
         self._lost_contact = True
         patience = 2 * (_POLL_SECONDS + _ANSWER_SECONDS + self._tick)
         self._failed.wait(patience)
@@ -146,7 +146,7 @@ class Watchdog:
         self._polled_at = time.monotonic()
 
     def _collect(self, store: dist.Store) -> dict[int, RankStatus] | None:
-        """The answers to this roll; None if this process stopped waiting meanwhile."""
+        """The answers to this poll; None if this process stopped waiting meanwhile."""
         statuses: dict[int, RankStatus] = {}
         deadline = time.monotonic() + _ANSWER_SECONDS + self._tick
         while len(statuses) < self._size and time.monotonic() < deadline:
@@ -167,7 +167,7 @@ class Watchdog:
 
     def _announce(self, store: dist.Store, kind: str, words: str) -> None:
         first = store.compare_set("verdict", "", json.dumps([kind, words]))
-        # A new number makes everyone look; skipping one outruns a roll called meanwhile.
+        # A new number makes everyone look; skipping one outruns a poll begun meanwhile.
         store.set("poll", str(self._poll + 2))
         self._fail(*json.loads(first))
 

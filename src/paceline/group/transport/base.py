@@ -54,7 +54,7 @@ class Transport(ABC):
 
     @abstractmethod
     def allocate(self, count: int, dtype: torch.dtype) -> AllReduceBuffer:
-        """`count` zeros on the device, wherever this channel sums them fastest."""
+        """`count` zeros on the device, wherever this transport sums them fastest."""
 
     @abstractmethod
     def abort(self) -> None:

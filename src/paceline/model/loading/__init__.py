@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from paceline.group.communicator import Communicator
-from paceline.model.loading.files import Stored, stored_tensors
+from paceline.model.loading.files import WeightEntry, stored_tensors
 from paceline.model.loading.naming import sources_by_key
 from paceline.model.meta_init import listed
-from paceline.tensors.sharded import Pieces, fill, parts_of
+from paceline.tensors.sharded import ShardedValue, fill, parts_of
 
-Targets = Mapping[str, Tensor | Pieces]
+Targets = Mapping[str, Tensor | ShardedValue]
 
 
 class Unmatched(NamedTuple):
@@ -31,7 +31,9 @@ def load_weights(
     strict: bool,
 ) -> Unmatched:
     """Fill the live tensors in `state`. If the files fit on one process only, none changes."""
-    targets = {key: value for key, value in state.items() if isinstance(value, Tensor | Pieces)}
+    targets = {
+        key: value for key, value in state.items() if isinstance(value, Tensor | ShardedValue)
+    }
     fault: Exception | None = None
     try:
         sources, unmatched = _plan(model, targets, path, strict)
@@ -51,7 +53,7 @@ def load_weights(
 
 def _plan(
     model: nn.Module, targets: Targets, path: str | os.PathLike[str], strict: bool
-) -> tuple[dict[str, Stored], Unmatched]:
+) -> tuple[dict[str, WeightEntry], Unmatched]:
     stored = stored_tensors(path)
     sources, unexpected = sources_by_key(model, list(targets), stored)
     if not sources:
@@ -84,7 +86,7 @@ def _plan(
     return sources, Unmatched(missing, unexpected)
 
 
-def _misfit(key: str, source: Stored, target: Tensor | Pieces) -> str | None:
+def _misfit(key: str, source: WeightEntry, target: Tensor | ShardedValue) -> str | None:
     if source.shape != tuple(target.shape):
         return f"{key} is {source.shape} there and {tuple(target.shape)} here"
     # A cast would take quantised numbers without their scales, or drop fractions.
@@ -105,5 +107,5 @@ def _ties(model: nn.Module, targets: Targets) -> list[list[str]]:
     return list(groups.values())
 
 
-def _agree(target: Tensor | Pieces, first: Tensor, second: Tensor) -> bool:
+def _agree(target: Tensor | ShardedValue, first: Tensor, second: Tensor) -> bool:
     return all(torch.equal(first[place], second[place]) for _, place in parts_of(target))

@@ -14,7 +14,7 @@ from torch import Tensor
 _USUAL_NAMES = ("model.safetensors", "model.safetensors.index.json")
 
 
-class Stored(NamedTuple):
+class WeightEntry(NamedTuple):
     """`read` maps the file anew, so that its pages leave memory with the tensor."""
 
     shape: tuple[int, ...]
@@ -22,7 +22,7 @@ class Stored(NamedTuple):
     read: Callable[[], Tensor]
 
 
-def stored_tensors(given: str | os.PathLike[str]) -> dict[str, Stored]:
+def stored_tensors(given: str | os.PathLike[str]) -> dict[str, WeightEntry]:
     """Of a file, an index of several, or a folder with either."""
     if not isinstance(given, str | os.PathLike):
         raise TypeError(
@@ -82,7 +82,7 @@ def _read_index(path: Path) -> dict[str, str]:
     return places
 
 
-def _contents(path: Path) -> dict[str, Stored]:
+def _contents(path: Path) -> dict[str, WeightEntry]:
     try:
         with safe_open(path, "pt") as file:
             mapped = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (no dict)
@@ -92,7 +92,7 @@ def _contents(path: Path) -> dict[str, Stored]:
             "LFS pointer, fetch it again. Convert pickled weights (.bin, .pt) first."
         ) from None
     return {
-        key: Stored(tuple(tensor.shape), tensor.dtype, functools.partial(_read, path, key))
+        key: WeightEntry(tuple(tensor.shape), tensor.dtype, functools.partial(_read, path, key))
         for key, tensor in mapped.items()
     }
 

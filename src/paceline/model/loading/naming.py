@@ -16,15 +16,15 @@ import torch
 from torch import Tensor, nn
 
 from paceline.model.blocks import transformers_models
-from paceline.model.loading.files import Stored
+from paceline.model.loading.files import WeightEntry
 
 # Buffers that transformers once saved, and now computes.
 _ONCE_SAVED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.masked_bias$")
 
 
 def sources_by_key(
-    model: nn.Module, keys: list[str], stored: dict[str, Stored]
-) -> tuple[dict[str, Stored], list[str]]:
+    model: nn.Module, keys: list[str], stored: dict[str, WeightEntry]
+) -> tuple[dict[str, WeightEntry], list[str]]:
     """What is stored for each of `keys` that has anything, and the stored keys left over."""
     sources = {key: stored[key] for key in keys if key in stored}
     left = {key: value for key, value in stored.items() if key not in sources}
@@ -44,15 +44,15 @@ def sources_by_key(
 
 
 def _as_transformers_loads(
-    model: Any, keys: Collection[str], stored: dict[str, Stored]
-) -> tuple[dict[str, Stored], dict[str, Stored]]:
+    model: Any, keys: Collection[str], stored: dict[str, WeightEntry]
+) -> tuple[dict[str, WeightEntry], dict[str, WeightEntry]]:
     """By the model's keys, and what is left."""
     rename, converters = _rules(model)
     base = f"{model.base_model_prefix}."
     ignored = [*(model._keys_to_ignore_on_load_unexpected or ()), *_ONCE_SAVED]
-    found: dict[str, Stored] = {}
-    left: dict[str, Stored] = {}
-    merged: dict[str, list[tuple[str, str, Stored]]] = {}
+    found: dict[str, WeightEntry] = {}
+    left: dict[str, WeightEntry] = {}
+    merged: dict[str, list[tuple[str, str, WeightEntry]]] = {}
     for old in sorted(stored, key=_natural):  # Experts are stacked in this order.
         new, pattern = rename(old)
         # A file saved with a head has the base model's prefix, and one saved without lacks it.
@@ -84,11 +84,11 @@ def _rules(model: Any) -> tuple[Callable[[str], tuple[str, str | None]], dict[st
 
 
 def _converted(
-    model: Any, converter: Any, key: str, parts: list[tuple[str, str, Stored]]
-) -> dict[str, Stored]:
+    model: Any, converter: Any, key: str, parts: list[tuple[str, str, WeightEntry]]
+) -> dict[str, WeightEntry]:
     """Tensors that are joined or split as they load, such as a layer's experts."""
 
-    def convert(read: Callable[[Stored], Tensor]) -> Iterator[tuple[str, Tensor]]:
+    def convert(read: Callable[[WeightEntry], Tensor]) -> Iterator[tuple[str, Tensor]]:
         fresh = copy.deepcopy(converter)
         for old, pattern, part in parts:
             fresh.add_tensor(key, old, pattern, read(part))
@@ -105,7 +105,7 @@ def _converted(
     except RuntimeError as error:
         raise ValueError(f"transformers cannot make {key} of what is stored: {error}") from error
     return {
-        name: Stored(tuple(value.shape), value.dtype, functools.partial(read_one, name))
+        name: WeightEntry(tuple(value.shape), value.dtype, functools.partial(read_one, name))
         for name, value in shapes.items()
     }
 

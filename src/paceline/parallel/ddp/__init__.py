@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import get_args
 
 from paceline.parallel.backend import Backend, Setup
-from paceline.parallel.ddp.backend import Replicated
+from paceline.parallel.ddp.backend import DDPBackend
 from paceline.parallel.ddp.compression import Compression, check_compressible
-from paceline.parallel.ddp.sharded_optimizer import ReplicatedWithShardedOptimizers, check_shardable
-from paceline.parallel.local import Local
+from paceline.parallel.ddp.sharded_optimizer import ShardedOptimizerBackend, check_shardable
+from paceline.parallel.local import LocalBackend
 from paceline.parallel.tensor.plan import TensorPlan, check_plan, planned_layers
 
 
@@ -58,10 +58,10 @@ class DDP:
                         "save memory, use FSDP on the same grid."
                     )
             # DTensor takes most of a second to import.
-            from paceline.parallel.tensor.backend import Split
+            from paceline.parallel.tensor.backend import TensorParallelBackend
 
-            return Split(setup, layers, self.bucket_mb * 2**20)
+            return TensorParallelBackend(setup, layers, self.bucket_mb * 2**20)
         if setup.group.size == 1:
-            return Local(setup)
-        kind = ReplicatedWithShardedOptimizers if self.shard_optimizer else Replicated
+            return LocalBackend(setup)
+        kind = ShardedOptimizerBackend if self.shard_optimizer else DDPBackend
         return kind(setup, self)

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from paceline.group.transport.base import AllReduceBuffer
-from paceline.model.placement import place, start_from_main
+from paceline.model.placement import broadcast_weights, place
 from paceline.optim import gradients
-from paceline.optim.optimizers import choose_fastest, sparse_parameters
+from paceline.optim.optimizers import prefer_fused, sparse_parameters
 from paceline.parallel.backend import Backend, Setup, accelerate
 from paceline.parallel.ddp.compression import allocate_compressed
 from paceline.parallel.ddp.reducer import Reducer
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from paceline.parallel.ddp import DDP
 
 
-class Replicated(Backend):
+class DDPBackend(Backend):
     def __init__(self, setup: Setup, strategy: "DDP") -> None:
         super().__init__(setup)
         accelerate(setup)
@@ -33,10 +33,10 @@ class Replicated(Backend):
             f"shard_optimizer={strategy.shard_optimizer}, sync_each_batch={self.sync_each_batch}"
         )
         place(setup.model, setup.optimizers, self.device)
-        start_from_main(self.comm, setup.model)
+        broadcast_weights(self.comm, setup.model)
         self.parameters = list(setup.model.parameters())
         for optimizer in setup.optimizers:
-            choose_fastest(optimizer, setup.model)
+            prefer_fused(optimizer, setup.model)
         self._sparse = {id(parameter) for parameter in sparse_parameters(setup.model)}
         # Made at the first backward, so that a model that is only run holds no gradient memory.
         self._reducer = Reducer(self.comm, [], self._bucket_bytes, self._allocate)
@@ -59,7 +59,7 @@ class Replicated(Backend):
 
     def reducing(self, sync: bool) -> AbstractContextManager[object]:
         # Beside a sharded model's collectives, ours would fall in another order on each process.
-        visit = self.roster.visit
+        visit = self.registry.visit
         return self._reducer.reducing(sync, overlap=visit is None or not visit.sharded)
 
     def wait(self) -> None:

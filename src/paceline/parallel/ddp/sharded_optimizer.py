@@ -16,11 +16,11 @@ from paceline.optim import optimizers
 from paceline.optim.optimizers import TORCH_KINDS, works_by_element
 from paceline.optim.state import check_groups, plan_state
 from paceline.parallel.backend import Setup
-from paceline.parallel.ddp.backend import Replicated
+from paceline.parallel.ddp.backend import DDPBackend
 from paceline.parallel.ddp.buckets import fill_buckets
 from paceline.parallel.ddp.shares import SavedShare, Share, exchange
 from paceline.tensors.device import Number
-from paceline.tensors.sharded import Pieces
+from paceline.tensors.sharded import ShardedValue
 
 if TYPE_CHECKING:
     from paceline.parallel.ddp import DDP
@@ -38,7 +38,7 @@ def check_shardable(setup: Setup) -> None:
             )
 
 
-class ReplicatedWithShardedOptimizers(Replicated):
+class ShardedOptimizerBackend(DDPBackend):
     def __init__(self, setup: Setup, strategy: "DDP") -> None:
         super().__init__(setup, strategy)
         self._shardings = [
@@ -70,7 +70,7 @@ class OptimizerSharding:
         self._message_bytes = message_bytes
         self._shares: dict[Tensor, Share | None] = {}
         self._set_aside: tuple[list[list[Tensor]], Any] | None = None
-        self._stand_ins: dict[Tensor, Tensor] = {}
+        self._proxies: dict[Tensor, Tensor] = {}
         for parameter, state in optimizer.state.items():
             state.update(self._taken(parameter, state))
         optimizer.register_step_pre_hook(self._before_step)
@@ -95,11 +95,11 @@ class OptimizerSharding:
                 live = parameter.new_empty(share.stop - share.start, dtype=value.dtype)
             return SavedShare(share, live)
 
-        divided = {
+        split = {
             name: {key: target(parameters[name], key, value) for key, value in values.items()}
             for name, values in saved["state"].items()
         }
-        return plan_state(model, self._optimizer, saved | {"state": divided})
+        return plan_state(model, self._optimizer, saved | {"state": split})
 
     def put_back(self) -> None:
         """Give the optimizer the model's parameters again, with any state that the step made."""
@@ -108,22 +108,22 @@ class OptimizerSharding:
         optimizer, (members, state) = self._optimizer, self._set_aside
         for group, parameters in zip(optimizer.param_groups, members, strict=True):
             group["params"] = parameters
-        for parameter, stand_in in self._stand_ins.items():
-            if values := optimizer.state.get(stand_in):
+        for parameter, proxy in self._proxies.items():
+            if values := optimizer.state.get(proxy):
                 state[parameter] = values
-        optimizer.state, self._set_aside, self._stand_ins = state, None, {}
+        optimizer.state, self._set_aside, self._proxies = state, None, {}
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
         if any(closure is not None for closure in (*args[1:], *kwargs.values())):
             raise TypeError("A sharded optimizer takes no closure. Run backward, and then step.")
         self.put_back()
         members, state = [group["params"] for group in optimizer.param_groups], optimizer.state
-        stand_ins = {p: self._stand_in(p) for group in members for p in group if p.grad is not None}
-        self._set_aside, self._stand_ins = (members, state), stand_ins
+        proxies = {p: self._proxy(p) for group in members for p in group if p.grad is not None}
+        self._set_aside, self._proxies = (members, state), proxies
         for group in optimizer.param_groups:
-            group["params"] = [stand_ins[p] for p in group["params"] if p in stand_ins]
+            group["params"] = [proxies[p] for p in group["params"] if p in proxies]
         optimizer.state = defaultdict(
-            dict, {stand_in: state[p] for p, stand_in in stand_ins.items() if p in state}
+            dict, {proxy: state[p] for p, proxy in proxies.items() if p in state}
         )
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
@@ -164,7 +164,7 @@ class OptimizerSharding:
         def take(value: Any) -> Any:
             if isinstance(value, SavedShare) and value.share == share:
                 return value.values
-            if isinstance(value, Pieces) or (
+            if isinstance(value, ShardedValue) or (
                 _is_per_element(value) and not _is_like(value, parameter)
             ):
                 raise ValueError(
@@ -177,13 +177,13 @@ class OptimizerSharding:
 
         return {key: take(value) for key, value in state.items()}
 
-    def _stand_in(self, parameter: Tensor) -> Tensor:
+    def _proxy(self, parameter: Tensor) -> Tensor:
         share = self._share(parameter)
         if share is None or parameter.grad is None:
             return parameter
-        stand_in = share.view(parameter)
-        stand_in.grad = share.take(parameter.grad)
-        return stand_in
+        proxy = share.view(parameter)
+        proxy.grad = share.take(parameter.grad)
+        return proxy
 
     def _share(self, parameter: Tensor) -> Share | None:
         """Found on first use, since the user may add a group later."""

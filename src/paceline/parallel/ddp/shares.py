@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from paceline.group.transport.base import Transport
 from paceline.tensors.memory import is_dense
-from paceline.tensors.sharded import Pieces
+from paceline.tensors.sharded import ShardedValue
 
 _ALIGNMENT = 16  # Elements. Fused optimizers are slower on a tensor that is not aligned.
 
@@ -50,16 +51,19 @@ class Share:
         return like.detach().permute(self.order).reshape(-1)[self.start : self.stop]
 
 
-class SavedShare(Pieces):
+class SavedShare(ShardedValue):
     """A share's values, as a checkpoint sees them: parts of a tensor of the whole shape."""
 
     def __init__(self, share: Share, values: Tensor) -> None:
-        stored = Pieces.flat([share.shape[axis] for axis in share.order], share.start, values)
+        stored = ShardedValue.flat([share.shape[axis] for axis in share.order], share.start, values)
         back = [share.order.index(axis) for axis in range(len(share.order))]
-        boxes = [([at[axis] for axis in back], part.permute(back)) for at, part in stored.boxes]
-        super().__init__(share.shape, values.dtype, boxes)
+        shards = [([at[axis] for axis in back], part.permute(back)) for at, part in stored.shards]
+        super().__init__(share.shape, values.dtype, shards)
         self.share = share
         self.values = values
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        SavedShare.__init__(self, state["share"], state["values"])  # The rest are views of these.
 
 
 def exchange(transport: Transport, tensors: Sequence[Tensor], shares: Sequence[Share]) -> None:

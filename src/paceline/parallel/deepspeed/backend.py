@@ -14,15 +14,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from paceline.model.meta_init import allocate
-from paceline.model.placement import start_from_main
+from paceline.model.placement import broadcast_weights
 from paceline.optim import gradients
-from paceline.optim.optimizers import choose_fastest
+from paceline.optim.optimizers import prefer_fused
 from paceline.parallel.backend import Setup
 from paceline.parallel.deepspeed.config import weights_dtype
 from paceline.parallel.deepspeed.library import Holder, initialize, is_partitioned
 from paceline.parallel.state import Parted, Renamed, own_state
 from paceline.tensors.device import Number
-from paceline.tensors.sharded import Pieces
+from paceline.tensors.sharded import ShardedValue
 
 
 class Fragment(NamedTuple):
@@ -32,14 +32,14 @@ class Fragment(NamedTuple):
     start: int
     local: Tensor
 
-    def pieces(self, local: Tensor) -> Pieces:
-        return Pieces.flat(self.shape, self.start, local)
+    def sharded(self, local: Tensor) -> ShardedValue:
+        return ShardedValue.flat(self.shape, self.start, local)
 
     def cut(self, whole: Tensor) -> Tensor:
         return whole.reshape(-1)[self.start : self.start + len(self.local)]
 
 
-class Zero(Parted):
+class ZeroBackend(Parted):
     """`parameters` are float32 fragments, whose `.grad` is this process's part of the gradient."""
 
     parts: dict[Tensor, Fragment]
@@ -47,7 +47,7 @@ class Zero(Parted):
     def __init__(self, setup: Setup, config: dict[str, Any]) -> None:
         super().__init__(setup)
         model = setup.model
-        start_from_main(self.comm, model)
+        broadcast_weights(self.comm, model)
         # DeepSpeed would make its float32 weights from the rounded ones.
         rounded = (p for p in model.parameters() if p.dtype != weights_dtype(config))
         exact: dict[Tensor, Tensor] = {
@@ -167,4 +167,4 @@ class Zero(Parted):
                     group["params"][index] = part.local
                     for key, value in optimizer.state.pop(parameter, {}).items():
                         optimizer.state[part.local][key] = own_state(part, key, value)
-        choose_fastest(optimizer, self._renamed)
+        prefer_fused(optimizer, self._renamed)

@@ -12,7 +12,7 @@ from torch import nn
 
 from paceline.group.communicator import Communicator
 from paceline.parallel.deepspeed.library import Holder, device_named
-from paceline.parallel.registry import roster_of
+from paceline.parallel.registry import registry_of
 from paceline.tensors.rng import derive_seed
 
 
@@ -23,7 +23,7 @@ class Root:
         from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK
 
         self._comm = comm
-        self._roster = roster_of(comm)
+        self._registry = registry_of(comm)
         self._holder = holder
         self._gatherer = gatherer
         self._running: list[nn.Module] = FWD_MODULE_STACK
@@ -42,7 +42,7 @@ class Root:
     def open(self) -> None:
         if self._depth is not None:
             return
-        self._roster.join(self)
+        self._registry.join(self)
         holder, self._depth = self._holder, len(self._running)
         tracking = self._comm.tracked("a sharded model's forward pass")
         with tracking, device_named(self._comm.context.device):
@@ -74,7 +74,7 @@ class Root:
             self._opened_by = module
         if label is not None:
             self._comm.advance(label)
-            self._roster.trace = derive_seed(self._roster.trace, label) >> 40
+            self._registry.trace = derive_seed(self._registry.trace, label) >> 40
 
     def _after(self, module: nn.Module, args: Any, output: Any) -> Any:
         return self.close(output) if module is self._opened_by else None

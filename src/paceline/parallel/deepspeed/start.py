@@ -13,8 +13,8 @@ from paceline.parallel.backend import Backend, Setup, accelerate
 from paceline.parallel.ddp import DDP
 from paceline.parallel.deepspeed.config import settled, stage_of, weights_dtype
 from paceline.parallel.deepspeed.library import connect, device_named, is_partitioned
-from paceline.parallel.deepspeed.zero3 import PartitionedWeights
-from paceline.parallel.deepspeed.zero12 import WholeWeights
+from paceline.parallel.deepspeed.zero3 import Zero3Backend
+from paceline.parallel.deepspeed.zero12 import Zero12Backend
 
 
 def start(setup: Setup, given: dict[str, Any]) -> Backend:
@@ -32,7 +32,7 @@ def start(setup: Setup, given: dict[str, Any]) -> Backend:
         return DDP()._backend(setup)
     _check_with_deepspeed(setup, config)
     accelerate(setup)
-    return (PartitionedWeights if stage == 3 else WholeWeights)(setup, config)
+    return (Zero3Backend if stage == 3 else Zero12Backend)(setup, config)
 
 
 def _check_processes(setup: Setup) -> None:

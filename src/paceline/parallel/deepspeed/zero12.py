@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from paceline.parallel.backend import Setup
-from paceline.parallel.deepspeed.backend import Fragment, Zero
+from paceline.parallel.deepspeed.backend import Fragment, ZeroBackend
 
 
-class WholeWeights(Zero):
+class Zero12Backend(ZeroBackend):
     """DeepSpeed reduces gradients as they arrive, which fails where batches reach different
     parameters, or a process has no batch. Here it gets them in one order, with zeros for the gaps.
     """
@@ -27,7 +27,7 @@ class WholeWeights(Zero):
         for hook in self._zero._grad_acc_hooks:
             hook.remove()
         # The model must not keep its Engine's optimizers alive.
-        on_gradient = functools.partial(WholeWeights._on_gradient, weakref.proxy(self))
+        on_gradient = functools.partial(Zero12Backend._on_gradient, weakref.proxy(self))
         for parameter in self._trained:
             weakref.finalize(self, parameter.register_post_accumulate_grad_hook(on_gradient).remove)
 
@@ -40,7 +40,7 @@ class WholeWeights(Zero):
         self._zero.setup_buckets()
         self._waiting, self._ready = deque(reversed(self._trained)), set()
         # Beside a sharded model's collectives, ours would fall in another order on each process.
-        visit = self.roster.visit
+        visit = self.registry.visit
         self._sends_early = visit is None or not visit.sharded
         with self.comm.tracked("DeepSpeed's reduction of a batch's gradients"):
             try:

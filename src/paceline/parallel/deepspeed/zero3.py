@@ -11,20 +11,20 @@ from torch import Tensor
 
 from paceline.engine.loss import Loss
 from paceline.parallel.backend import Setup
-from paceline.parallel.deepspeed.backend import Fragment, Zero
+from paceline.parallel.deepspeed.backend import Fragment, ZeroBackend
 from paceline.parallel.deepspeed.library import whole_shape
 from paceline.parallel.deepspeed.root import Root
 
 T = TypeVar("T")
 
 
-class PartitionedWeights(Zero):
+class Zero3Backend(ZeroBackend):
     def __init__(self, setup: Setup, config: dict[str, Any]) -> None:
         super().__init__(setup, config)
         # Without an optimizer, DeepSpeed builds only the part that gathers weights.
         self._gatherer = self._zero.parameter_offload if self._trained else self._zero
         self._root = Root(self.comm, self._engine.module, self._gatherer)
-        self.roster.has_sharded |= self.comm.size > 1
+        self.registry.has_sharded |= self.comm.size > 1
         self._muted = False
         for parameter in self._trained:
             parameter.register_hook(functools.partial(self._on_gradient, parameter))
@@ -46,7 +46,7 @@ class PartitionedWeights(Zero):
             self._engine.allreduce_gradients()
             self._zero.backward_epilogue()
 
-    def backward_in_vain(self, loss: Tensor, *, sync: bool) -> None:
+    def dummy_backward(self, loss: Tensor, *, sync: bool) -> None:
         self._muted = True
         try:
             self.backward(loss if loss.requires_grad else None, 1.0, sync=sync)

@@ -10,7 +10,7 @@ from paceline.model.activation_checkpoint import check_recomputable, recompute_a
 from paceline.model.placement import refuse_differences
 from paceline.parallel.backend import Backend, Setup
 from paceline.parallel.fsdp.units import choose_units
-from paceline.parallel.local import Local
+from paceline.parallel.local import LocalBackend
 from paceline.parallel.tensor.plan import TensorPlan, check_plan, planned_layers
 
 _SWITCHES = (
@@ -89,14 +89,14 @@ class FSDP:
     ) -> Backend:
         # DTensor and torch's FSDP take most of a second to import.
         if setup.group.size > 1 or self.cpu_offload:
-            from paceline.parallel.fsdp.backend import FullySharded
+            from paceline.parallel.fsdp.backend import FSDPBackend
 
-            return FullySharded(setup, self, units, layers)
+            return FSDPBackend(setup, self, units, layers)
         if layers:
-            from paceline.parallel.tensor.backend import Split
+            from paceline.parallel.tensor.backend import TensorParallelBackend
 
-            return Split(setup, layers)
-        return Local(setup)
+            return TensorParallelBackend(setup, layers)
+        return LocalBackend(setup)
 
 
 def _is_count(value: Any) -> bool:

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from paceline.model.parameters import rebinding
-from paceline.model.placement import MESSAGE_BYTES, start_from_main
+from paceline.model.placement import MESSAGE_BYTES, broadcast_weights
 from paceline.model.precision import COMPUTE_DTYPES
 from paceline.optim import gradients
-from paceline.optim.optimizers import choose_fastest, sparse_parameters
+from paceline.optim.optimizers import prefer_fused, sparse_parameters
 from paceline.parallel.backend import Setup, accelerate
-from paceline.parallel.dtensor import Divided, place_gradients
+from paceline.parallel.dtensor import DTensorBackend, place_gradients
 from paceline.parallel.fsdp.mixed_precision import rounded_by_autocast
 from paceline.parallel.fsdp.root import Holder, Root
 from paceline.parallel.fsdp.sharding import axes_for, shard
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class FullySharded(Divided):
+class FSDPBackend(DTensorBackend):
     def __init__(
         self, setup: Setup, strategy: "FSDP", units: list[nn.Module], layers: dict[nn.Module, Any]
     ) -> None:
@@ -39,21 +39,21 @@ class FullySharded(Divided):
         self._offloads = strategy.cpu_offload
         axes = axes_for(setup, strategy.shard_over)
         accelerate(setup)
-        start_from_main(self.everyone, model)
+        broadcast_weights(self.everyone, model)
         self._holder: Any = Holder(model)
         with rebinding(model, setup.optimizers):
             self._unsharded = shard([*units, self._holder], layers, axes, strategy)
         self.parameters = list(model.parameters())
         for optimizer in setup.optimizers:
-            choose_fastest(optimizer, model)
+            prefer_fused(optimizer, model)
         rounded = set() if strategy.gather_float32 else rounded_by_autocast(model)
         self._root = Root(self.comm, self._holder, units, rounded)
-        self.roster.has_sharded = True
+        self.registry.has_sharded = True
         self._reached: set[int] = set()
         self._watched = WeakIdKeyDictionary()
         self._reducing = False
         self._muted = False
-        self._root.internals.align_sums(lambda: self._reducing, self.roster.note)
+        self._root.internals.align_reductions(lambda: self._reducing, self.registry.note)
 
     def run(self, call: Callable[[], T]) -> T:
         self._root.open(COMPUTE_DTYPES.get(self.precision or ""))
@@ -89,7 +89,7 @@ class FullySharded(Divided):
         with self.reducing(sync):
             gradients.add(loss, factor, [anchor, *self.trainable()])
 
-    def backward_in_vain(self, loss: Tensor, *, sync: bool) -> None:
+    def dummy_backward(self, loss: Tensor, *, sync: bool) -> None:
         self._muted = True
         try:
             self.backward(loss, 1.0, sync=sync)

@@ -12,9 +12,9 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from paceline._torch.fsdp import Internals, in_backward
+from paceline._torch.fsdp import FSDPInternals, in_backward
 from paceline.group.communicator import Communicator
-from paceline.parallel.registry import roster_of
+from paceline.parallel.registry import registry_of
 from paceline.tensors.nested import map_tensors
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -39,9 +39,9 @@ class Root:
     def __init__(
         self, comm: Communicator, holder: Holder, units: list[nn.Module], rounded: set[nn.Parameter]
     ) -> None:
-        self.internals = Internals(holder, units)
+        self.internals = FSDPInternals(holder, units)
         self._comm = comm
-        self._roster = roster_of(comm)
+        self._registry = registry_of(comm)
         self._holder: Any = holder
         self._sharded: list[Any] = [holder, *units]
         self._rounded = rounded
@@ -63,7 +63,7 @@ class Root:
         """For a call under an autocast to `dtype`, or under none."""
         if self._is_open:
             return
-        self._roster.join(self)
+        self._registry.join(self)
         wanted = dtype if self._rounded else None
         if wanted != self._dtype and not (self.awaits_backward or self.internals.holds_gradients()):
             self._reshard()
@@ -119,12 +119,12 @@ class Root:
             self._before(unit, args)
             self.internals.note_start(unit)
             self._comm.advance(label)
-            self._roster.note(label)
+            self._registry.note(label)
 
     @eager
     def _open_for(self, module: nn.Module) -> None:
         if not in_backward():
-            self._opened_by = module if self._roster.visit is None else None
+            self._opened_by = module if self._registry.visit is None else None
             device = self._comm.context.device.type
             casts = torch.is_autocast_enabled(device)
             self.open(torch.get_autocast_dtype(device) if casts else None)

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from paceline.group.group import comm_of
-from paceline.model.placement import follow_main, saved_buffers
+from paceline.model.placement import broadcast_from_main, saved_buffers
 from paceline.optim import gradients
 from paceline.parallel.backend import Setup
 from paceline.parallel.ddp import DDP
-from paceline.parallel.ddp.backend import Replicated
-from paceline.parallel.local import Local
+from paceline.parallel.ddp.backend import DDPBackend
+from paceline.parallel.local import LocalBackend
 from paceline.parallel.megatron.checks import configs_of
 from paceline.parallel.megatron.library import reseed
 from paceline.parallel.state import Parted
 from paceline.tensors.device import Number
-from paceline.tensors.sharded import Pieces
+from paceline.tensors.sharded import ShardedValue
 
 T = TypeVar("T")
 
@@ -38,13 +38,13 @@ class Slice(NamedTuple):
         sizes[self.dim] *= self.size
         return torch.Size(sizes)
 
-    def pieces(self, local: Tensor) -> Pieces:
-        boxes = []
+    def sharded(self, local: Tensor) -> ShardedValue:
+        shards = []
         for block, part in enumerate(local.detach().chunk(self.stride, self.dim)):
             offsets = [0] * local.ndim
             offsets[self.dim] = (block * self.size + self.rank) * part.shape[self.dim]
-            boxes.append((offsets, part))
-        return Pieces(self.shape, local.dtype, boxes)
+            shards.append((offsets, part))
+        return ShardedValue(self.shape, local.dtype, shards)
 
     def cut(self, whole: Tensor) -> Tensor:
         parts = whole.chunk(self.stride * self.size, self.dim)
@@ -65,7 +65,7 @@ class SplitLayers(Parted):
         }
         whole = [parameter for parameter in self.parameters if parameter not in self.parts]
         with comm.tracked("the sending of the main process's weights"):
-            follow_main(comm, [*whole, *(buffer for _, buffer in saved_buffers(model))])
+            broadcast_from_main(comm, [*whole, *(buffer for _, buffer in saved_buffers(model))])
         self._shared = dict(self._shares_of_gradients(configs)) if comm.size > 1 else {}
         self._reentrant = any(getattr(c, "recompute_granularity", None) for c in configs)
 
@@ -79,7 +79,7 @@ class SplitLayers(Parted):
             if loss is not None:
                 self._add(loss, factor)
 
-    def backward_in_vain(self, loss: Tensor, *, sync: bool) -> None:
+    def dummy_backward(self, loss: Tensor, *, sync: bool) -> None:
         if loss.requires_grad:
             kept = gradients.set_aside(self.parameters)
             self._add(loss, 1.0)
@@ -125,7 +125,7 @@ class SplitLayers(Parted):
 
     @contextlib.contextmanager
     def _others_frozen(self) -> Iterator[None]:
-        everywhere = {p for model in self.roster.models for p in model.parameters()}
+        everywhere = {p for model in self.registry.models for p in model.parameters()}
         others = [p for p in everywhere - set(self.parameters) if p.requires_grad]
         for parameter in others:
             parameter.requires_grad_(False)
@@ -149,10 +149,10 @@ class SplitLayers(Parted):
                 yield parameter, 1.0
 
 
-class MegatronAlone(SplitLayers, Local):
+class MegatronAlone(SplitLayers, LocalBackend):
     """With one process on the data axis."""
 
 
-class MegatronReplicas(SplitLayers, Replicated):
+class MegatronReplicas(SplitLayers, DDPBackend):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup, DDP())

@@ -10,16 +10,16 @@ from torch import nn
 from paceline.group.group import comm_of
 from paceline.model.meta_init import allocate
 from paceline.model.parameters import rebinding
-from paceline.model.placement import MESSAGE_BYTES, start_from_main
-from paceline.optim.optimizers import choose_fastest, sparse_parameters
+from paceline.model.placement import MESSAGE_BYTES, broadcast_weights
+from paceline.optim.optimizers import prefer_fused, sparse_parameters
 from paceline.parallel.backend import Setup, accelerate
-from paceline.parallel.dtensor import Divided, place_gradients
+from paceline.parallel.dtensor import DTensorBackend, place_gradients
 from paceline.parallel.tensor.styles import split_layers
 
 T = TypeVar("T")
 
 
-class Split(Divided):
+class TensorParallelBackend(DTensorBackend):
     def __init__(
         self, setup: Setup, layers: dict[nn.Module, Any], bucket_bytes: float = MESSAGE_BYTES
     ) -> None:
@@ -31,7 +31,7 @@ class Split(Divided):
         self._together = comm_of(setup.grid.tensor)
         self._bucket_bytes = bucket_bytes
         accelerate(setup)
-        start_from_main(self.everyone, model)
+        broadcast_weights(self.everyone, model)
         with rebinding(model, setup.optimizers):
             split_layers(model, layers, setup.grid.mesh["tensor"])
             allocate(model, (), self.device)
@@ -39,7 +39,7 @@ class Split(Divided):
             model.to(self.device)
         self.parameters = list(model.parameters())
         for optimizer in setup.optimizers:
-            choose_fastest(optimizer, model)
+            prefer_fused(optimizer, model)
         self._unwatched = self.parameters
         self._used: list[bool] = []
 
