@@ -17,12 +17,12 @@ if _TYPE_CHECKING:
     from paceline.engine import Result as Result
     from paceline.engine import Update as Update
     from paceline.engine import count_samples as count_samples
+    from paceline.group import Grid as Grid
     from paceline.group import Group as Group
     from paceline.group import OutOfStepError as OutOfStepError
     from paceline.group import PerProcess as PerProcess
     from paceline.group import init as init
     from paceline.group import seed as seed
-    from paceline.group.grid import Grid as Grid
     from paceline.launching import Stop as Stop
     from paceline.launching import launch as launch
     from paceline.parallel import DDP as DDP
@@ -34,11 +34,10 @@ if _TYPE_CHECKING:
 
 # Names load on first use, so that `import paceline` imports no torch.
 _NAMES = {
-    "group": ("Group", "OutOfStepError", "PerProcess", "init", "seed"),
-    "group.grid": ("Grid",),
+    "group": ("Grid", "Group", "OutOfStepError", "PerProcess", "init", "seed"),
     "data": ("Step", "Steps", "shard"),
     "engine": ("Engine", "Loss", "Result", "Update", "count_samples"),
-    "engine.strategies": ("DDP", "FSDP", "DeepSpeed", "Megatron", "Strategy"),
+    "parallel": ("DDP", "FSDP", "DeepSpeed", "Megatron", "Strategy"),
     "checkpoint": ("Checkpoints",),
     "launching": ("Stop", "launch"),
     "runner": ("Runner",),

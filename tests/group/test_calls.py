@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 import paceline
+from paceline.group.group import comm_of, group_of
 from paceline.group.subgroups import background_comm, partition
 from tests.harness import distributed, run
 
@@ -137,10 +138,10 @@ def test_node_and_alone_are_groups(world):
 
 @distributed(4, machines=2)
 def test_a_partition_across_machines(world):
-    part = partition(world, [[0, 1, 2], [3]])
+    part = group_of(partition(comm_of(world), [[0, 1, 2], [3]]))
     assert part.gather([world.rank]) == ([0, 1, 2] if world.rank < 3 else [3])
     assert part.node.gather([world.rank]) == ([0, 1] if world.rank < 2 else [world.rank])
-    assert background_comm(part).reduce(1) == part.size
+    assert group_of(background_comm(comm_of(part))).reduce(1) == part.size
 
 
 @distributed(1, 2)

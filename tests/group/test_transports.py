@@ -26,10 +26,9 @@ LENGTHS = (0, 1, 2, 1000, 300_001)  # The last takes several turns of the shared
 ON_CPU = {"device": "cpu"} if torch.cuda.is_available() else None
 
 
-def on_channel(count, kind, check, start=run, **options):
-    def with_channel(world):
+def on_transport(count, kind, check, start=run, **options):
+    def with_transport(world):
         comm = comm_of(world)
-        comm.children += 1
         is_shared = kind is SharedMemoryTransport
         transport = (
             comm.tensors if is_shared else comm.context.open_gloo(str(comm.children), comm.ranks)
@@ -37,7 +36,7 @@ def on_channel(count, kind, check, start=run, **options):
         assert type(transport) is kind
         return check(transport)
 
-    return start(count, with_channel, init=ON_CPU, **options)
+    return start(count, with_transport, init=ON_CPU, **options)
 
 
 def values(rank, length, dtype=torch.float64):
@@ -65,7 +64,7 @@ def test_collectives(kind, count):
                 transport.broadcast(mine := rows[transport.rank].clone(), transport.size - 1)
                 assert torch.equal(mine, rows[-1])
 
-    on_channel(count, kind, check)
+    on_transport(count, kind, check)
 
 
 @KINDS
@@ -80,7 +79,7 @@ def test_every_process_gets_the_same_bits_every_time(kind, count):
             totals.append(buffer.tensor.clone())
         return totals
 
-    first, *others = (total for totals in on_channel(count, kind, check) for total in totals)
+    first, *others = (total for totals in on_transport(count, kind, check) for total in totals)
     assert all(torch.equal(first, other) for other in others)
 
 
@@ -96,7 +95,7 @@ def test_allocated_buffers(kind, count):
                 buffer.sum()
                 assert torch.equal(buffer.tensor, everyones(transport, length, dtype).sum(0))
 
-    on_channel(count, kind, check)
+    on_transport(count, kind, check)
 
 
 @KINDS
@@ -116,7 +115,7 @@ def test_background_sums_keep_their_order_among_other_calls(kind, count):
                 expected = (everyones(transport, len(buffer.tensor)) + turn).sum(0)
                 assert torch.equal(buffer.tensor, expected)
 
-    on_channel(count, kind, check)
+    on_transport(count, kind, check)
 
 
 @KINDS
@@ -131,7 +130,7 @@ def test_a_dead_peer_is_noticed(kind, in_background):
             buffer.start_sum()() if in_background else buffer.sum()
         return is_transport_error(caught.value)
 
-    assert on_channel(2, kind, check, attempt, fresh=True, timeout=30)[0] is True
+    assert on_transport(2, kind, check, attempt, fresh=True, timeout=30)[0] is True
 
 
 def test_a_dead_peer_is_noticed_though_its_loader_worker_lives(tmp_path):
@@ -147,7 +146,7 @@ def test_a_dead_peer_is_noticed_though_its_loader_worker_lives(tmp_path):
             transport.all_reduce(torch.ones(1))
         (tmp_path / "noticed").touch()
 
-    assert on_channel(2, SharedMemoryTransport, check, attempt, fresh=True, timeout=30)[0] is None
+    assert on_transport(2, SharedMemoryTransport, check, attempt, fresh=True, timeout=30)[0] is None
 
 
 @KINDS
@@ -162,7 +161,7 @@ def test_abort_wakes_a_waiting_call(kind, tmp_path):
         (tmp_path / "woken").touch()
         return is_transport_error(caught.value)
 
-    assert on_channel(2, kind, check, fresh=True, timeout=30) == [True, True]
+    assert on_transport(2, kind, check, fresh=True, timeout=30) == [True, True]
 
 
 def test_waiting_for_a_late_process_takes_no_processor_time():
@@ -173,7 +172,7 @@ def test_waiting_for_a_late_process_takes_no_processor_time():
         transport.all_reduce(torch.ones(1))
         return time.thread_time() - before
 
-    assert on_channel(2, SharedMemoryTransport, check)[0] < 0.05
+    assert on_transport(2, SharedMemoryTransport, check)[0] < 0.05
 
 
 def test_the_memory_is_private_and_nothing_is_left_after_sigkill(tmp_path):
@@ -190,7 +189,7 @@ def test_the_memory_is_private_and_nothing_is_left_after_sigkill(tmp_path):
         buffer.sum()
         os.kill(os.getpid(), signal.SIGKILL)
 
-    on_channel(2, SharedMemoryTransport, check, attempt, fresh=True)
+    on_transport(2, SharedMemoryTransport, check, attempt, fresh=True)
     for rank in range(2):  # No path leads to it, so the system frees it with its last user.
         assert (tmp_path / f"map{rank}").read_text().endswith("/memfd:paceline (deleted)")
     assert (tmp_path / "name").read_text() not in Path("/proc/net/unix").read_text()

@@ -77,7 +77,7 @@ class Checkpoints:
         number, survey, plan = self._prepare(step)
         if self._side is None:
             self._open_folder(number)
-            self._side = comm_of(background_comm(self._world))
+            self._side = background_comm(self._comm)
         snapshots: list[Snapshot] = []
 
         def copy() -> None:

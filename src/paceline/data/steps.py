@@ -199,7 +199,7 @@ class Steps(Generic[T]):
         return self._epochs is not None and position.epoch >= self._epochs
 
     def _step(self, global_batch: GlobalBatch) -> Step[T]:
-        device, position = self._comm.context.device, self._position
+        device, position = self._comm.device, self._position
         batches = [to_device(batch, device) for batch in global_batch.batches]
         assignment = Assignment(self._comm.ranks, global_batch.counts, self._seed)
         return Step(position.index, position.epoch, global_batch.last, batches, assignment)

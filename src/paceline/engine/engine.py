@@ -18,8 +18,7 @@ from paceline.engine.predict import predictions
 from paceline.engine.rng_tracker import RNGTracker
 from paceline.engine.state import State
 from paceline.engine.step import Result, TrainStep
-from paceline.group import Group
-from paceline.group.grid import Grid
+from paceline.group import Grid, Group
 from paceline.model.loading import Unmatched
 from paceline.model.precision import Precision
 from paceline.optim.loss_scale import LossScale

@@ -7,7 +7,7 @@ import xxhash
 from torch import Tensor
 
 from paceline.data import Step
-from paceline.group.grid import Grid
+from paceline.group import Grid
 from paceline.group.group import comm_of
 from paceline.tensors.memory import as_bytes
 from paceline.tensors.nested import map_tensors

@@ -231,12 +231,12 @@ class StepStats:
 
     def __init__(self, comm: Communicator) -> None:
         self._comm = comm
-        self._reads_late = comm.context.device.type != "cpu"
+        self._reads_late = comm.device.type != "cpu"
         self._unchecked: tuple[str, AsyncHostCopy] | None = None
 
     def add_up(self, what: str, loss: Number, weight: float, used: list[bool]) -> Totals:
         """Every member calls it, inside a guarded span, with the same `what`."""
-        comm, device = self._comm, self._comm.context.device
+        comm, device = self._comm, self._comm.device
         if comm.size == 1:
             return Totals(loss, weight, lambda: used)
         signature = derive_seed(what) % _SIGNATURES
@@ -320,4 +320,4 @@ def _ask(comm: Communicator, runs_sharded: bool | None, batch: Any) -> Any:
             "Within one call, a sharded model must run equally often on all processes."
         )
     # Not one of its own earlier batches: a copy takes the same path through the model.
-    return to_device(comm.broadcast(_ASKING, batch, answers.index(True)), comm.context.device)
+    return to_device(comm.broadcast(_ASKING, batch, answers.index(True)), comm.device)

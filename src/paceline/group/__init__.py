@@ -1,8 +1,8 @@
 """Find the other processes and talk to them."""
 
 from paceline.group.bootstrap.startup import init
-from paceline.group.group import Group, seed
+from paceline.group.group import Grid, Group, seed
 from paceline.group.monitor.flight_recorder import OutOfStepError
 from paceline.tensors.sharded import PerProcess
 
-__all__ = ["Group", "OutOfStepError", "PerProcess", "init", "seed"]
+__all__ = ["Grid", "Group", "OutOfStepError", "PerProcess", "init", "seed"]

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import xxhash
 
 from paceline.group.context import DistributedContext
@@ -22,7 +23,7 @@ _LOOP_ADVICE = (
 
 
 class Communicator:
-    """`what` names a call in errors, and must be the same on every member.
+    """What lies under a `Group`. `what` names a call in errors, and must be the same on every rank.
 
     Attributes:
         ranks: the members' ranks in the whole job.
@@ -38,18 +39,50 @@ class Communicator:
         context: DistributedContext,
         name: str,
         ranks: list[int],
+        process_group: dist.ProcessGroup | None = None,
+        *,
+        alone: "Communicator | None" = None,
+        node: "Communicator | None" = None,
         recorder: FlightRecorder | None = None,
     ) -> None:
         self.context = context
+        self.device = context.device
         self.name = name
         self.ranks = ranks
         self.rank = ranks.index(context.rank)
         self.size = len(ranks)
         self.recorder = recorder or context.recorder
         self.recorder.add_group(name, ranks)
-        self.children = 0  # How many have been made from this one, to name the next.
+        self._children = 0
+        self._process_group = process_group
+        self._alone = alone
+        self._node = node
         self._loops_begun = 0
         self._open_loops: list[int] = []
+
+    @property
+    def alone(self) -> "Communicator":
+        return self._alone or self
+
+    @property
+    def node(self) -> "Communicator":
+        return self._node or self
+
+    @property
+    def process_group(self) -> dist.ProcessGroup:
+        """Under a plain `python`, first use starts torch's default group."""
+        if self._process_group is None:
+            if not dist.is_initialized():
+                backend = self.context.backend
+                dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+            self._process_group = dist.group.WORLD
+        assert self._process_group is not None
+        return self._process_group
+
+    def child_name(self) -> str:
+        """For the next communicator that all of these ranks make."""
+        self._children += 1
+        return f"{self.name}.{self._children}"
 
     def tracked(self, what: str) -> AbstractContextManager[object]:
         """Put around collectives that wait for the other members. It sends nothing itself."""

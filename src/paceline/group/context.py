@@ -43,6 +43,7 @@ class DistributedContext:
         self.store = store
         self.rank = rank
         self.size = size
+        self.local_rank = 0  # Set once the ranks have found their machines.
         self.recorder = FlightRecorder(rank)
         # A user who names a back end gets that one, for everything that it can carry.
         self._may_share_memory = backend is None and device.type == "cpu"

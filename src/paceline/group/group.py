@@ -1,10 +1,12 @@
-"""`Group`: some processes, and the calls that they make together."""
+"""`Group`: some ranks and their collective calls. `Grid`: a job's ranks laid out on axes."""
 
 import contextlib
+import functools
 import itertools
 import random
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 import numpy as np
@@ -14,10 +16,11 @@ import torch.distributed as dist
 from paceline.group import reduction
 from paceline.group.communicator import Communicator
 from paceline.group.packing import pack, unpack
+from paceline.group.subgroups import axes_of, mesh_of
 from paceline.tensors.rng import checked_seed
 
 if TYPE_CHECKING:
-    from paceline.group.grid import Grid
+    from torch.distributed.device_mesh import DeviceMesh
 
 T = TypeVar("T")
 Sliceable = TypeVar("Sliceable", bound=Sequence[Any] | torch.Tensor | np.ndarray[Any, Any])
@@ -32,20 +35,8 @@ class Group:
     `OutOfStepError`. The attributes and `split` never communicate.
     """
 
-    def __init__(
-        self,
-        comm: Communicator,
-        process_group: dist.ProcessGroup | None,
-        local_rank: int,
-        *,
-        alone: "Group | None" = None,
-        node: "Group | None" = None,
-    ) -> None:
+    def __init__(self, comm: Communicator) -> None:
         self._comm = comm
-        self._process_group = process_group
-        self._local_rank = local_rank
-        self._alone = alone or self
-        self._node = node or self
 
     @property
     def rank(self) -> int:
@@ -59,11 +50,11 @@ class Group:
     @property
     def local_rank(self) -> int:
         """This process's number among all of the job's on its machine."""
-        return self._local_rank
+        return self._comm.context.local_rank
 
     @property
     def device(self) -> torch.device:
-        return self._comm.context.device
+        return self._comm.device
 
     @property
     def is_main(self) -> bool:
@@ -77,23 +68,17 @@ class Group:
     @property
     def node(self) -> "Group":
         """The members on this process's machine."""
-        return self._node
+        return group_of(self._comm.node)
 
     @property
     def alone(self) -> "Group":
         """This process by itself."""
-        return self._alone
+        return group_of(self._comm.alone)
 
     @property
     def process_group(self) -> dist.ProcessGroup:
         """torch's own group of these processes. Under a plain `python`, first use starts it."""
-        if self._process_group is None:
-            if not dist.is_initialized():
-                backend = self._comm.context.backend
-                dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-            self._process_group = dist.group.WORLD
-        assert self._process_group is not None
-        return self._process_group
+        return self._comm.process_group
 
     def barrier(self) -> None:
         """Return once every member has called it. It does not wait for work queued on a GPU."""
@@ -155,9 +140,18 @@ class Group:
 
     def grid(self, *, tensor: int = 1) -> "Grid":
         """Lay the processes out so that each `tensor` neighbours run one model together."""
-        from paceline.group.grid import build_grid  # It is made of Groups.
-
-        return build_grid(self, tensor)
+        self._comm.barrier(f"grid(tensor={tensor!r})")
+        fitting = [size for size in range(1, self.size + 1) if self.size % size == 0]
+        if isinstance(tensor, bool) or not isinstance(tensor, int) or tensor not in fitting:
+            raise ValueError(
+                f"tensor={tensor!r}: it must divide the number of processes, which is {self.size}. "
+                f"Use one of {fitting}, or start another number of processes."
+            )
+        if tensor in (1, self.size):
+            data, together = (self, self.alone) if tensor == 1 else (self.alone, self)
+        else:  # Neighbours share a machine, and the tensor axis talks the most.
+            data, together = map(group_of, axes_of(self._comm, self.size // tensor, tensor))
+        return Grid(world=self, data=data, tensor=together)
 
     def __repr__(self) -> str:
         return f"Group(rank={self.rank}, size={self.size}, device='{self.device}')"
@@ -167,6 +161,41 @@ class Group:
 
     def __reduce__(self) -> Any:
         raise TypeError("A Group cannot be pickled. Keep its rank and size instead.")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Grid:
+    """What `world.grid` returns. Give it to `Engine` in place of the world.
+
+    Attributes:
+        world: all of its processes. Checkpoints and trackers take this.
+        data: this process and those that hold the same part of the model, but get other batches.
+            Shard batches, gather and compute metrics over this.
+        tensor: this process and those that get the same batches, and split each layer with it.
+    """
+
+    world: Group
+    data: Group
+    tensor: Group
+
+    @functools.cached_property
+    def mesh(self) -> "DeviceMesh":
+        """torch's view of it, with the dimensions "data" and "tensor"."""
+        return mesh_of(data=comm_of(self.data), tensor=comm_of(self.tensor))
+
+    def __repr__(self) -> str:
+        return f"Grid(data={self.data.size}, tensor={self.tensor.size})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Grid":
+        return self
+
+
+class _Groups(dict[Communicator, Group]):
+    """So that asking twice gives the same object."""
+
+
+def group_of(comm: Communicator) -> Group:
+    return comm.context.attachment(_Groups).setdefault(comm, Group(comm))
 
 
 def comm_of(group: Group) -> Communicator:

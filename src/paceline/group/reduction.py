@@ -56,7 +56,7 @@ def _reduce_tensor(comm: Communicator, value: Tensor, name: str, op: Op) -> Tens
         raise TypeError(f"reduce takes a dense tensor, not a {value.layout}. Pass its to_dense().")
     sent = torch.int64 if value.dtype in _UNSENDABLE else value.dtype
     # The transports carry tensors on the CPU and on this process's own device, and no others.
-    own = comm.context.device
+    own = comm.device
     device = own if value.device.type == own.type else torch.device("cpu")
     total = value.to(device, sent, memory_format=torch.contiguous_format, copy=True)
     if comm.size > 1:

@@ -1,110 +1,135 @@
-"""Making groups: the world, its machines, and other divisions of it."""
+"""Making communicators: for the world, its machines, and the axes of a grid."""
 
+import math
 from collections.abc import Sequence
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
+import torch
 import torch.distributed as dist
 
 from paceline.group.communicator import Communicator
 from paceline.group.context import DistributedContext
-from paceline.group.group import Group, comm_of
 from paceline.group.monitor.flight_recorder import FlightRecorder
 from paceline.group.transport.base import TorchTransport
 
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
-def build_world(context: DistributedContext, machines: list[list[int]]) -> Group:
-    """Every process calls it, with the ranks on each machine."""
+
+def build_world(context: DistributedContext, machines: list[list[int]]) -> Communicator:
+    """Every rank calls it, with the ranks on each machine."""
     here = next(ranks for ranks in machines if context.rank in ranks)
-    everyone = list(range(context.size))
+    context.local_rank = here.index(context.rank)
     default = dist.group.WORLD if context.launched else None
-    comm = _connect(context, "world", everyone, default, here)
-    local_rank = here.index(context.rank)
-    if context.size == 1:
-        return Group(comm, default, local_rank)
-    own = dist.new_group([context.rank], use_local_synchronization=True)
-    alone = Group(Communicator(context, "alone", [context.rank]), own, local_rank)
-    if len(machines) == 1:
-        return Group(comm, default, local_rank, alone=alone)
-    node = _divide(context, "node", machines, here, alone)
-    return Group(comm, default, local_rank, alone=alone, node=node)
+    alone = node = None
+    if context.size > 1:
+        own = dist.new_group([context.rank], use_local_synchronization=True)
+        alone = Communicator(context, "alone", [context.rank], own)
+        node = _divide("node", machines, here, alone) if len(machines) > 1 else None
+    everyone = list(range(context.size))
+    return _connect(Communicator(context, "world", everyone, default, alone=alone, node=node), here)
 
 
-def partition(world: Group, parts: Sequence[Sequence[int]]) -> Group:
-    """This process's group, of those into which `parts` divides the whole job's ranks.
+def partition(world: Communicator, parts: Sequence[Sequence[int]]) -> Communicator:
+    """This rank's part, of those into which `parts` divides the whole job's ranks.
 
-    Every process of the job calls it, with the same parts, each in ascending order.
+    Every rank of the job calls it, with the same parts, each in ascending order.
     """
-    comm, ranks = comm_of(world), [list(part) for part in parts]
-    context, here = comm.context, comm_of(world.node).ranks
-    if world.size != context.size:
+    ranks, here = [list(part) for part in parts], world.node.ranks
+    if world.size != world.context.size:
         raise ValueError(
-            f"A group of {world.size} of the job's {context.size} processes cannot be divided "
-            "further. Divide the group that paceline.init() returned."
+            f"A group of {world.size} of the job's {world.context.size} processes cannot be "
+            "divided further. Divide the group that paceline.init() returned."
         )
-    comm.barrier(f"the making of groups {ranks}")
+    world.barrier(f"the making of groups {ranks}")
     if len(ranks) == 1:
         return world
     if len(ranks) == world.size:
         return world.alone
-    comm.children += 1
-    name = f"{comm.name}.{comm.children}"
-    node = None
-    machines = comm.all_gather("the making of groups", here[0])
+    name, node = world.child_name(), None
+    machines = world.all_gather("the making of groups", here[0])
     by_machine = [
         [rank for rank in part if machines[rank] == machine]
         for part in ranks
         for machine in sorted({machines[rank] for rank in part})
     ]
     if len(by_machine) > len(ranks):
-        node = _divide(context, f"{name}.node", by_machine, here, world.alone)
-    return _divide(context, name, ranks, here, world.alone, node)
+        node = _divide(f"{name}.node", by_machine, here, world.alone)
+    return _divide(name, ranks, here, world.alone, node)
 
 
-def background_comm(group: Group) -> Group:
+def axes_of(world: Communicator, *shape: int) -> list[Communicator]:
+    """This rank's communicator along each axis, with the job's ranks in rows of `shape`.
+
+    Every rank of the job calls it. Asking again gives the same communicators.
+    """
+    made = world.context.attachment(_Partitions)
+    ranks = torch.arange(world.size, device="cpu").view(shape)
+    axes = []
+    for axis, size in enumerate(shape):
+        parts = tuple(map(tuple, ranks.movedim(axis, -1).reshape(-1, size).tolist()))
+        if (world, parts) not in made:
+            made[world, parts] = partition(world, parts)
+        axes.append(made[world, parts])
+    return axes
+
+
+def mesh_of(**axes: Communicator) -> "DeviceMesh":
+    """Of any one communicator, or of several as `axes_of` gives them. It does not communicate."""
+    from torch.distributed.device_mesh import DeviceMesh
+
+    first, *others = comms = list(axes.values())
+    kind, names = first.device.type, tuple(axes)
+    if not others:
+        return DeviceMesh.from_group(first.process_group, kind, mesh_dim_names=names)
+    shape = [comm.size for comm in comms]
+    ranks = torch.arange(math.prod(shape), device="cpu").view(shape)
+    process_groups = [comm.process_group for comm in comms]
+    if ranks.numel() == 1:  # It may be one rank of a larger job.
+        ranks += first.ranks[0]
+    return DeviceMesh.from_group(process_groups, kind, ranks, mesh_dim_names=names)
+
+
+def background_comm(parent: Communicator) -> Communicator:
     """The same ranks on a transport of their own, for a background thread. All of them call it.
 
     Only its host-side calls work. The watchdog does not follow them; a lost peer raises
     RuntimeError.
     """
-    if group.size == 1:
-        return group
-    parent = comm_of(group)
+    if parent.size == 1:
+        return parent
     parent.barrier("the opening of a background transport")
-    parent.children += 1
-    name = f"{parent.name}.{parent.children}"
-    comm = Communicator(parent.context, name, parent.ranks, FlightRecorder(parent.context.rank))
-    comm.host = parent.context.open_gloo(name, parent.ranks)
-    return Group(comm, group.process_group, group.local_rank, alone=group.alone)
+    context, name = parent.context, parent.child_name()
+    comm = Communicator(context, name, parent.ranks, recorder=FlightRecorder(context.rank))
+    comm.host = context.open_gloo(name, parent.ranks)
+    return comm
+
+
+class _Partitions(dict[tuple[Communicator, tuple[tuple[int, ...], ...]], Communicator]):
+    """Each costs sockets and, under NCCL, device memory, so none is made twice."""
 
 
 def _divide(
-    context: DistributedContext,
     name: str,
     parts: list[list[int]],
     here: list[int],
-    alone: Group,
-    node: Group | None = None,
-) -> Group:
-    # torch wants every process to name every part, in one order.
+    alone: Communicator,
+    node: Communicator | None = None,
+) -> Communicator:
+    context = alone.context
+    # torch wants every rank to name every part, in one order.
     made = [dist.new_group(part, timeout=context.transport_timeout) for part in parts]
     index = next(index for index, part in enumerate(parts) if context.rank in part)
-    process_group = cast(dist.ProcessGroup, made[index])
-    comm = _connect(context, f"{name} {index}", parts[index], process_group, here)
-    return Group(comm, process_group, alone.local_rank, alone=alone, node=node)
+    group = cast(dist.ProcessGroup, made[index])
+    comm = Communicator(context, f"{name} {index}", parts[index], group, alone=alone, node=node)
+    return _connect(comm, here)
 
 
-def _connect(
-    context: DistributedContext,
-    name: str,
-    ranks: list[int],
-    process_group: dist.ProcessGroup | None,
-    here: list[int],
-) -> Communicator:
-    comm = Communicator(context, name, ranks)
+def _connect(comm: Communicator, here: list[int]) -> Communicator:
     if comm.size > 1:
-        one_machine = set(ranks) <= set(here)
-        gloo = context.open_gloo(name, ranks)
-        devices = context.keep(TorchTransport(process_group, context.device))
+        context, one_machine = comm.context, set(comm.ranks) <= set(here)
+        gloo = context.open_gloo(comm.name, comm.ranks)
+        devices = context.keep(TorchTransport(comm.process_group, context.device))
         comm.host = context.fastest(gloo, setup=gloo, one_machine=one_machine)
         comm.tensors = context.fastest(devices, setup=gloo, one_machine=one_machine)
     return comm

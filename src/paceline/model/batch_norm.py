@@ -140,7 +140,7 @@ class RunningStatistics:
         if key not in self._maps:
             if len(self._maps) > 8:  # Momentum may follow a schedule.
                 self._maps.clear()
-            device = self._comm.context.device
+            device = self._comm.device
             widths = torch.tensor([2 * features for features, _ in key])
             keep = torch.tensor([1 - (momentum or 0) for _, momentum in key], dtype=torch.float64)
             self._maps[key] = torch.repeat_interleave(widths).to(device), keep.to(device)

@@ -76,7 +76,7 @@ def broadcast_from_main(comm: Communicator, tensors: Iterable[Tensor]) -> None:
     if comm.size == 1:
         return
     for bundle in bundles(tensors, MESSAGE_BYTES):
-        parts = [as_bytes(tensor.contiguous()).to(comm.context.device) for tensor in bundle]
+        parts = [as_bytes(tensor.contiguous()).to(comm.device) for tensor in bundle]
         message = torch.cat(parts) if len(parts) > 1 else parts[0]
         comm.tensors.broadcast(message)
         if comm.rank != 0:

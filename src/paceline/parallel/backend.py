@@ -16,8 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from paceline.group import Group
-from paceline.group.grid import Grid
+from paceline.group import Grid, Group
 from paceline.group.group import comm_of
 from paceline.model.compile import check_compilable, compile_blocks
 from paceline.model.float8 import convert_to_float8

@@ -178,7 +178,7 @@ def whole_weights(model: nn.Module, comm: Communicator) -> dict[str, Any]:
             if id(value) not in copies:
                 full = value
                 if hasattr(value, "full_tensor"):  # NCCL cannot gather a shard from the CPU.
-                    full = value.to(comm.context.device).full_tensor()  # type: ignore[attr-defined]
+                    full = value.to(comm.device).full_tensor()  # type: ignore[attr-defined]
                 copies[id(value)] = full.detach().to("cpu", copy=True) if comm.rank == 0 else None
             whole[key] = copies[id(value)]
     return whole if comm.rank == 0 else {}

@@ -30,7 +30,7 @@ def collect(what: str, value: Any) -> list[Any]:
     comm = loops.together()
     if comm.size == 1:
         return [value]
-    device = comm.context.device
+    device = comm.device
     large: list[tuple[_Slot, Tensor]] = []
     end = 0
 
@@ -56,7 +56,7 @@ def collect(what: str, value: Any) -> list[Any]:
 def _exchange_tensors(
     comm: Communicator, what: str, large: list[tuple[_Slot, Tensor]], size: int
 ) -> Tensor:
-    message = torch.empty(size, dtype=torch.uint8, device=comm.context.device)
+    message = torch.empty(size, dtype=torch.uint8, device=comm.device)
     for slot, tensor in large:
         message[slot.start : slot.stop] = as_bytes(tensor.resolve_conj().contiguous())
     with comm.tracked(what):
@@ -110,7 +110,7 @@ def broadcast(tensor: Any, from_process: int = 0) -> Any:
     def receive(target: Tensor) -> Tensor:
         if comm.size > 1:
             # The communicator reaches the host and its own device, and a tensor may be on another.
-            data = target.detach().to("cpu" if target.is_cpu else comm.context.device)
+            data = target.detach().to("cpu" if target.is_cpu else comm.device)
             data = data.contiguous()
             what = f"broadcast of shape {tuple(data.shape)}, {data.dtype}, on {data.device.type}"
             with comm.agreed(what):

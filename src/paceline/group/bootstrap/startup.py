@@ -10,8 +10,9 @@ import torch.distributed as dist
 from paceline.group import devices
 from paceline.group.bootstrap.cluster import detect_cluster, launcher_machine
 from paceline.group.bootstrap.rendezvous import open_store
+from paceline.group.communicator import Communicator
 from paceline.group.context import DistributedContext
-from paceline.group.group import Group, comm_of
+from paceline.group.group import Group, comm_of, group_of
 from paceline.group.subgroups import build_world
 from paceline.group.transport.base import TRANSPORT_GRACE
 
@@ -43,7 +44,7 @@ def init(
     if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < 1e8:
         raise ValueError(f"timeout={timeout!r}: give a number of seconds, above 0 and below 1e8.")
     if _world is None:
-        _world = _start(device, backend, float(timeout))
+        _world = group_of(_start(device, backend, float(timeout)))
     else:
         _refuse_conflicts(comm_of(_world).context, device, backend, timeout)
     return _world
@@ -54,7 +55,7 @@ def started_world() -> Group | None:
     return _world
 
 
-def _start(device: str | torch.device | None, backend: str | None, timeout: float) -> Group:
+def _start(device: str | torch.device | None, backend: str | None, timeout: float) -> Communicator:
     adopted = dist.is_initialized()
     if backend is not None and not adopted:
         _refuse_unknown_backend(backend)

@@ -45,7 +45,7 @@ class Root:
         self._registry.join(self)
         holder, self._depth = self._holder, len(self._running)
         tracking = self._comm.tracked("a sharded model's forward pass")
-        with tracking, device_named(self._comm.context.device):
+        with tracking, device_named(self._comm.device):
             for key, hook in holder._forward_pre_hooks.items():
                 hook(holder, (), *[{}] * (key in holder._forward_pre_hooks_with_kwargs))
 

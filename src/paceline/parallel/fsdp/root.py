@@ -125,7 +125,7 @@ class Root:
     def _open_for(self, module: nn.Module) -> None:
         if not in_backward():
             self._opened_by = module if self._registry.visit is None else None
-            device = self._comm.context.device.type
+            device = self._comm.device.type
             casts = torch.is_autocast_enabled(device)
             self.open(torch.get_autocast_dtype(device) if casts else None)
             self.awaits_backward |= torch.is_grad_enabled()

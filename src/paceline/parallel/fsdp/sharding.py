@@ -8,9 +8,9 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
-from paceline.group import Group
-from paceline.group.grid import axes_of, mesh_of
+from paceline.group.communicator import Communicator
 from paceline.group.group import comm_of
+from paceline.group.subgroups import axes_of, mesh_of
 from paceline.model.meta_init import allocate
 from paceline.parallel.backend import Setup
 from paceline.parallel.fsdp.root import eager, own_outputs
@@ -22,9 +22,9 @@ if TYPE_CHECKING:
     from paceline.parallel.fsdp import FSDP
 
 
-def axes_for(setup: Setup, shard_over: int | str | None) -> dict[str, Group]:
+def axes_for(setup: Setup, shard_over: int | str | None) -> dict[str, Communicator]:
     """The groups that hold copies of a shard, the shards of a copy, and the parts of a layer."""
-    data, tensor = setup.group, setup.tensor_size
+    data, tensor = comm_of(setup.group), setup.tensor_size
     count = shard_over if isinstance(shard_over, int) else data.size
     if shard_over == "node":
         machines = comm_of(setup.everyone).all_gather("Engine", comm_of(setup.everyone.node).ranks)
@@ -38,17 +38,17 @@ def axes_for(setup: Setup, shard_over: int | str | None) -> dict[str, Group]:
         count = width // tensor
     axes = {"shard": data}
     if count < data.size:
-        copies, shards, _ = axes_of(setup.everyone, data.size // count, count, tensor)
+        copies, shards, _ = axes_of(comm_of(setup.everyone), data.size // count, count, tensor)
         axes = {"replicate": copies, "shard": shards}
     if setup.grid is not None and tensor > 1:
-        axes["tensor"] = setup.grid.tensor
+        axes["tensor"] = comm_of(setup.grid.tensor)
     return axes
 
 
 def shard(
     modules: list[nn.Module],
     layers: dict[nn.Module, Any],
-    axes: dict[str, Group],
+    axes: dict[str, Communicator],
     strategy: "FSDP",
 ) -> list[nn.Parameter]:
     """`modules` are the units, inner ones first, and last the root. Gives what stays unsharded."""

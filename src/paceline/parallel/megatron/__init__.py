@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from paceline.group import Group
-from paceline.group.grid import Grid
+from paceline.group import Grid, Group
 from paceline.parallel.backend import Backend, Setup
 from paceline.parallel.megatron import library
 from paceline.parallel.megatron.backend import MegatronAlone, MegatronReplicas

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from paceline.extras import require
-from paceline.group.grid import Grid
+from paceline.group import Grid
 from paceline.group.group import comm_of
 
 
