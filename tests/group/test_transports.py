@@ -31,7 +31,7 @@ def on_transport(count, kind, check, start=run, **options):
         comm = comm_of(world)
         is_shared = kind is SharedMemoryTransport
         transport = (
-            comm.tensors if is_shared else comm.context.open_gloo(str(comm.children), comm.ranks)
+            comm.tensors if is_shared else comm.context.open_gloo(comm.child_name(), comm.ranks)
         )
         assert type(transport) is kind
         return check(transport)

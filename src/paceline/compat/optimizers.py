@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from paceline._torch.optim import overflow_flags
 from paceline.compat.data import loops
 from paceline.compat.state import GradientState
 from paceline.optim.step import match_layouts
@@ -71,8 +72,7 @@ class AcceleratedOptimizer(Optimizer):
         if self.scaler is None or not self.scaler.is_enabled():
             return self.optimizer.step(*arguments)
         result = self.scaler.step(self.optimizer, *arguments)
-        found = self.scaler._found_inf_per_device(self.optimizer).values()
-        self._overflows = [flag.clone() for flag in found]
+        self._overflows = overflow_flags(self.scaler, self.optimizer)
         self.scaler.update()
         return result
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
+from paceline._torch.modules import iterator_methods
 from paceline.data import fingerprints
 from paceline.data.source import (
     Cursor,
@@ -35,7 +36,7 @@ _FINGERPRINTED = 8
 def is_indexed(loader: Any) -> bool:
     """A subclass with an `__iter__` of its own may do anything there, so it is a stream."""
     if isinstance(loader, DataLoader):
-        methods = (type(loader).__iter__, type(loader)._get_iterator)
+        methods = iterator_methods(loader)
         ordinary = all(method.__module__.startswith(_ORDINARY_ITERATION) for method in methods)
         return ordinary and not isinstance(loader.dataset, IterableDataset)
     if type(loader) in _SEQUENCES:

@@ -51,7 +51,8 @@ def index_in_use(kind: torch.device) -> int:
     """That of a script which has started its own process group; 0 where it has chosen none."""
     if kind.type in ("cpu", "mps"):
         return 0
-    bound = dist.distributed_c10d._get_default_group().bound_device_id
+    assert dist.group.WORLD is not None
+    bound = dist.group.WORLD.bound_device_id
     return torch.accelerator.current_device_index() if bound is None else bound.index
 
 

@@ -102,10 +102,10 @@ def _source(job: Job) -> bytes:
 
 def _is_safe_to_fork() -> bool:
     """A plug-in or a `sitecustomize` may have started a device or a thread during the import."""
-    import torch
+    from paceline._torch.tensors import inherited_a_device
 
     if (pid := os.fork()) == 0:
-        os._exit(torch.cuda._is_in_bad_fork() or torch.xpu._is_in_bad_fork())
+        os._exit(inherited_a_device())
     # Counted after a fork, at which NumPy's BLAS ends its own threads.
     return os.waitpid(pid, 0)[1] == 0 and len(os.listdir("/proc/self/task")) == 1
 

@@ -10,17 +10,18 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from paceline._torch.autograd import version
+from paceline._torch.modules import BatchNorm
 from paceline.group.communicator import Communicator
 from paceline.parallel.registry import registry_of
 
 
-def norm_layers(model: nn.Module) -> list[_BatchNorm]:
+def norm_layers(model: nn.Module) -> list[BatchNorm]:
     return [
         layer
         for layer in model.modules()
-        if isinstance(layer, _BatchNorm) and not isinstance(layer, nn.SyncBatchNorm)
+        if isinstance(layer, BatchNorm) and not isinstance(layer, nn.SyncBatchNorm)
         if layer.running_mean is not None and layer.num_batches_tracked is not None
     ]
 
@@ -38,7 +39,7 @@ class RunningStatistics:
             self._numbers[layer] = number
         registry.norm_layers_ever[comm.name] = ever + len(own)
         self._own_count = len(own)
-        self._layers: list[_BatchNorm] = []
+        self._layers: list[BatchNorm] = []
         self._versions: list[int] = []
         self._start = (torch.empty(0), torch.empty(0))
         self._after: dict[int, tuple[Tensor, Tensor]] = {}
@@ -49,7 +50,7 @@ class RunningStatistics:
         if self._registry.norm_layers_ever[self._comm.name]:
             known = sorted(self._numbers.items(), key=lambda pair: pair[1])
             self._layers = [layer for layer, _ in known if _is_ready(layer)]  # type: ignore[misc]
-            self._versions = [_counter(layer)._version for layer in self._layers]
+            self._versions = [version(_counter(layer)) for layer in self._layers]
             if self._layers:
                 self._start = self._read()
 
@@ -79,11 +80,11 @@ class RunningStatistics:
         return torch.cat(_statistics(self._layers)).double(), counters.double()
 
     def _those_that_ran(
-        self, layers: list[_BatchNorm], notes: dict[int, tuple[Tensor, Tensor]]
-    ) -> tuple[list[_BatchNorm], dict[int, tuple[Tensor, Tensor]]]:
+        self, layers: list[BatchNorm], notes: dict[int, tuple[Tensor, Tensor]]
+    ) -> tuple[list[BatchNorm], dict[int, tuple[Tensor, Tensor]]]:
         """Only a layer that ran on some process is sure to be alive on all."""
         pairs = zip(layers, self._versions, strict=True)
-        mine = [self._numbers[layer] for layer, was in pairs if _counter(layer)._version != was]
+        mine = [self._numbers[layer] for layer, was in pairs if version(_counter(layer)) != was]
         ran = set().union(*self._comm.all_gather("the combining of BatchNorm's statistics", mine))
         kept = [index for index, layer in enumerate(layers) if self._numbers[layer] in ran]
         if not kept or len(kept) == len(layers):
@@ -98,7 +99,7 @@ class RunningStatistics:
         return [layers[index] for index in kept], picked
 
     def _composed(
-        self, layers: list[_BatchNorm], notes: dict[int, tuple[Tensor, Tensor]], microbatches: int
+        self, layers: list[BatchNorm], notes: dict[int, tuple[Tensor, Tensor]], microbatches: int
     ) -> tuple[Tensor, Tensor]:
         comm = self._comm
         layer_of, keep = self._layout(layers)
@@ -134,7 +135,7 @@ class RunningStatistics:
             final = torch.where((total > 0)[layer_of], final, first)
         return final, counts
 
-    def _layout(self, layers: list[_BatchNorm]) -> tuple[Tensor, Tensor]:
+    def _layout(self, layers: list[BatchNorm]) -> tuple[Tensor, Tensor]:
         """Each flattened statistic's layer, and how much of a statistic each layer's run keeps."""
         key = tuple((layer.num_features, layer.momentum) for layer in layers)
         if key not in self._maps:
@@ -152,12 +153,12 @@ def _is_ready(layer: nn.Module) -> bool:
     return mean is not None and not mean.is_meta
 
 
-def _statistics(layers: list[_BatchNorm]) -> list[Tensor]:
+def _statistics(layers: list[BatchNorm]) -> list[Tensor]:
     buffers = (layer._buffers[name] for layer in layers for name in ("running_mean", "running_var"))
     return [buffer for buffer in buffers if buffer is not None]
 
 
-def _counter(layer: _BatchNorm) -> Tensor:
+def _counter(layer: BatchNorm) -> Tensor:
     counter = layer._buffers["num_batches_tracked"]
     assert counter is not None
     return counter

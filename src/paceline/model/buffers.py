@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import nn
 
+from paceline._torch.modules import is_persistent
 from paceline.group.communicator import Communicator
 from paceline.model.batch_norm import RunningStatistics, norm_layers
 from paceline.model.placement import broadcast_from_main
@@ -26,7 +27,7 @@ class BufferSync:
             (module, name, f"{path}.{name}".lstrip("."))
             for path, module in model.named_modules()
             for name, _ in module._buffers.items()  # Those that are None may be filled later.
-            if name not in module._non_persistent_buffers_set
+            if is_persistent(module, name)
             if not (module in combined and name in _NORM_BUFFERS)
         ]
         self._own = [getattr(module, name) for module, name, _ in self._others]
@@ -72,7 +73,7 @@ def buffers_restored(models: Iterable[nn.Module]) -> Iterator[None]:
         for model in models
         for module in model.modules()
         for name, buffer in module.named_buffers(recurse=False)
-        if name not in module._non_persistent_buffers_set and not buffer.is_meta
+        if is_persistent(module, name) and not buffer.is_meta
     ]
     try:
         yield

@@ -13,17 +13,16 @@ from typing import Any
 import torch
 from torch import nn
 
+from paceline._torch.compile import Patch, block_patches, is_compiled
 from paceline.model.blocks import repeated_blocks
 from paceline.tensors.rng import derive_seed
 
 Forward = Callable[..., Any]
-Change = Callable[[], Callable[[], None]]  # Returns what undoes it.
 
 
 def check_compilable(model: nn.Module) -> None:
     for name, module in model.named_modules():
-        compiled = module._compiled_call_impl is not None or "_orig_mod" in module._modules
-        if compiled or isinstance(module, torch.jit.ScriptModule):
+        if is_compiled(module) or isinstance(module, torch.jit.ScriptModule):
             raise ValueError(
                 f"compile=True, but {name or 'the model'} is compiled already. "
                 "Pass the plain model, or leave compile out."
@@ -43,7 +42,7 @@ def compile_blocks(model: nn.Module) -> None:
         if not isinstance(block.forward, _CompiledForward):
             kinds.setdefault(_kind(block), []).append(block)
     for kind, alike in kinds.items():
-        entry, settings = torch.compile(_entry(kind)), _settings(len(alike))
+        entry, settings = torch.compile(_entry(kind)), block_patches(len(alike))
         for block in alike:
             block.forward = _CompiledForward(block.forward, entry, settings)
 
@@ -51,7 +50,7 @@ def compile_blocks(model: nn.Module) -> None:
 class _CompiledForward:
     """A copy or a pickle of the block gets the plain `forward` back, bound to itself."""
 
-    def __init__(self, forward: Forward, entry: Forward, settings: list[Change]) -> None:
+    def __init__(self, forward: Forward, entry: Forward, settings: list[Patch]) -> None:
         self.__wrapped__ = forward  # By this name, `inspect.signature` finds it.
         self._entry = entry
         self._settings = settings
@@ -68,24 +67,6 @@ class _CompiledForward:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return operator.getitem, ((self.__wrapped__,), 0)
-
-
-def _settings(blocks: int) -> list[Change]:
-    """For these blocks' calls alone. torch's public `patch` is too slow to use at each."""
-    dynamo: Any = torch._dynamo.config
-    autograd: Any = torch._functorch.config
-    # Blocks that read their own number, as for a key-value cache, need graphs of their own.
-    limit = dynamo.recompile_limit * blocks
-    return [
-        dynamo._make_closure_patcher(
-            recompile_limit=limit,
-            accumulated_recompile_limit=max(limit, dynamo.accumulated_recompile_limit),
-            # Or a block that both recomputes and sets a Python variable is not compiled at all.
-            skip_fwd_side_effects_in_bwd_under_checkpoint=True,
-        ),
-        # torch assumes that backward runs under the forward pass's autocast. Here it does not.
-        autograd._make_closure_patcher(backward_pass_autocast="off"),
-    ]
 
 
 def _kind(block: nn.Module) -> str:

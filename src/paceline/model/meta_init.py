@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from paceline._torch.modules import is_persistent
 from paceline.model.parameters import holders, rebinding
 from paceline.tensors.sharded import is_dtensor
 
@@ -99,7 +100,7 @@ def _compute_below(
     buffers = [
         name
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
-        if buffer.is_meta and name in module._non_persistent_buffers_set
+        if buffer.is_meta and not is_persistent(module, name)
     ]
     ways: list[Any] = [initialise and functools.partial(initialise, module)]
     ways.append(getattr(module, "reset_parameters", None))

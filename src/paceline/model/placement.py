@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from paceline._torch.modules import convert_tensors, is_persistent
 from paceline.group.communicator import Communicator
 from paceline.model.meta_init import allocate
 from paceline.optim.optimizers import parameters_of
@@ -47,14 +48,14 @@ def saved_buffers(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Those in the state dict. The others are caches, whose shapes may differ."""
     for prefix, module in model.named_modules():
         for name, buffer in module.named_buffers(recurse=False):
-            if name not in module._non_persistent_buffers_set:
+            if is_persistent(module, name):
                 yield f"{prefix}.{name}".lstrip("."), buffer
 
 
 def place(model: nn.Module, optimizers: Sequence[Optimizer], device: torch.device) -> None:
     """Move the model, and any optimizer state with it. What is on the meta device gets memory."""
     allocate(model, optimizers, device)
-    model._apply(lambda tensor: tensor.to(device))
+    convert_tensors(model, lambda tensor: tensor.to(device))
     for optimizer in optimizers:
         for parameter in parameters_of(optimizer):
             state = optimizer.state.get(parameter, {})

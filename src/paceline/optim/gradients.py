@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from paceline._torch.tensors import local
 from paceline.tensors.device import Number
 
 _HALF = (torch.float16, torch.bfloat16)
@@ -37,12 +38,6 @@ def of(parameters: Sequence[nn.Parameter]) -> list[Tensor]:
         if parameter.grad is not None and parameter.grad.is_sparse:
             parameter.grad = parameter.grad.coalesce()
     return [_stored(parameter.grad) for parameter in parameters if parameter.grad is not None]
-
-
-def local(tensor: Tensor) -> Tensor:
-    """A DTensor's share on this process; any other tensor as it is."""
-    share: Tensor = getattr(tensor, "_local_tensor", tensor)
-    return share
 
 
 def scale(gradients: list[Tensor], factor: Number) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from paceline._torch.optim import update_scale
 from paceline.tensors.device import Number
 
 
@@ -24,7 +25,7 @@ class LossScale:
 
     def update(self, overflowed: bool | Tensor) -> None:
         found = torch.as_tensor(overflowed, dtype=torch.float32, device=self._scale.device)
-        torch._amp_update_scale_(self._scale, self._calm, found, 2.0, 0.5, self.CALM_UPDATES)
+        update_scale(self._scale, self._calm, found, self.CALM_UPDATES)
 
     def state_dict(self) -> dict[str, Any]:
         return {"scale": self._scale, "calm_updates": self._calm}

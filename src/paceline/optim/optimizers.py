@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from paceline.optim.gradients import local
+from paceline._torch.tensors import local
 from paceline.tensors.memory import is_dense
 
 ADAMS = (torch.optim.Adam, torch.optim.AdamW)

@@ -1,14 +1,10 @@
 """Calling an optimizer's `step`."""
 
-import functools
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from paceline._torch.optim import step_unless
 from paceline.optim.optimizers import ADAMS
 
 
@@ -24,14 +20,9 @@ def skips_on_device(optimizer: Optimizer) -> bool:
 def step(optimizer: Optimizer, skip: Tensor | None) -> None:
     match_layouts(optimizer)
     if skip is None:
-        _call_step(optimizer)
-        return
-    # The way that GradScaler tells a fused kernel to do nothing.
-    vars(optimizer).update(grad_scale=None, found_inf=skip)
-    try:
-        _call_step(optimizer)
-    finally:
-        del vars(optimizer)["grad_scale"], vars(optimizer)["found_inf"]
+        optimizer.step()
+    else:
+        step_unless(optimizer, skip)
 
 
 def match_layouts(optimizer: Optimizer) -> None:
@@ -57,45 +48,3 @@ def _laid_out_like(parameter: Tensor, value: Tensor) -> Tensor:
     if value.is_sparse:
         return value
     return torch.empty_like(parameter, dtype=value.dtype).copy_(value.detach())
-
-
-def _call_step(optimizer: Optimizer) -> None:
-    """torch's wrappers serve hooks and the profiler, and cost as much as a small model's update."""
-    bare = _unwrapped(type(optimizer).step) if type(optimizer) in ADAMS else None
-    if bare is None or _is_observed(optimizer):
-        optimizer.step()
-    else:
-        with torch.no_grad():
-            bare(optimizer)
-
-
-def _is_observed(optimizer: Optimizer) -> bool:
-    replaced: Any = vars(optimizer).get("step")
-    # A scheduler's wrapper only notes the call.
-    is_schedulers = _is_torchs(replaced) and replaced.__wrapped__ is type(optimizer).step
-    return bool(
-        (replaced is not None and not is_schedulers)
-        or optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or _global_optimizer_pre_hooks
-        or _global_optimizer_post_hooks
-        or optimizer.defaults["differentiable"]
-        or torch._C._autograd._profiler_enabled()
-    )
-
-
-@functools.cache
-def _unwrapped(function: Any) -> Callable[[Optimizer], object] | None:
-    """None where anyone but torch has wrapped it."""
-    while _is_torchs(function):
-        if not hasattr(function, "__wrapped__"):
-            bare: Callable[[Optimizer], object] = function
-            return bare
-        function = function.__wrapped__
-    return None
-
-
-def _is_torchs(function: Any) -> bool:
-    # `functools.wraps` copies a function's module name, but not its globals.
-    module: str = getattr(function, "__globals__", {}).get("__name__", "")
-    return module.startswith("torch.optim.")

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from paceline._torch.optim import mark_stepped
 from paceline.optim.loss_scale import LossScale
 from paceline.parallel.backend import Backend
 from paceline.tensors.device import AsyncHostCopy, Number, scalar_tensor
@@ -102,7 +103,7 @@ class Updater:
         backend.clear_gradients()
         # The schedule counts steps, skipped or not, so that it ends with the run.
         for optimizer in backend.optimizers:
-            vars(optimizer)["_opt_called"] = True
+            mark_stepped(optimizer)
         for scheduler in self._schedulers:
             scheduler.step()
         if skipped is not None:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.experimental import implicit_replication
 
+from paceline._torch.tensors import local
 from paceline.optim import gradients
 from paceline.parallel.backend import Backend
 from paceline.tensors.device import Number
@@ -48,7 +49,7 @@ class DTensorBackend(Backend):
             if parameter.requires_grad:
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
-                by_dtype.setdefault(parameter.dtype, []).append(gradients.local(parameter.grad))
+                by_dtype.setdefault(parameter.dtype, []).append(local(parameter.grad))
         for alike in by_dtype.values():
             for bundle in bundles(alike, bundle_bytes):
                 flat = torch.cat([gradient.reshape(-1) for gradient in bundle])
@@ -62,7 +63,7 @@ class DTensorBackend(Backend):
         stored: dict[tuple[torch.device, int], list[Tensor]] = {}
         for parameter in self.parameters:
             if parameter.grad is not None:
-                share = gradients.local(parameter.grad)
+                share = local(parameter.grad)
                 copies = self.everyone.size // _parts(parameter)
                 stored.setdefault((share.device, copies), []).append(share)
         return stored

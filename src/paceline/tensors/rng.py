@@ -56,25 +56,19 @@ class Generators:
             torch.get_device_module(self._device).set_rng_state(accelerator, self._device)
 
 
-# Copying NumPy's state out and back would take longer than all else that the engine adds to a
-# step, so its bit generator is swapped for a spare one instead.
+# Setting NumPy's state is slow, so its own bit generator is put aside for a spare one meanwhile.
 _spares: list[np.random.BitGenerator] = []
-_QUICK_TO_READ = np.random.PCG64(0)
-_numpy_random: Any = np.random  # Some releases leave the swapping calls out of their types.
+_numpy_random: Any = np.random  # Some releases leave these calls out of their types.
 
 
 def _borrow_numpy() -> tuple[Any, ...]:
-    own = _numpy_random.get_bit_generator()
-    spare = _spares.pop() if _spares else np.random.MT19937(0)
-    # Normal draws come in pairs, and a swap forgets the second. Only `get_state` shows it.
-    np.random.mtrand._rand._bit_generator = _QUICK_TO_READ
-    state = np.random.get_state(legacy=False)
-    _numpy_random.set_bit_generator(spare)
-    return own, spare, state["gauss"] if state["has_gauss"] else None
+    own, state = _numpy_random.get_bit_generator(), np.random.get_state(legacy=False)
+    _numpy_random.set_bit_generator(spare := _spares.pop() if _spares else np.random.MT19937(0))
+    return own, spare, state
 
 
-def _give_back_numpy(own: Any, spare: Any, normal: float | None) -> None:
+def _give_back_numpy(own: Any, spare: Any, state: Any) -> None:
     _numpy_random.set_bit_generator(own)
     _spares.append(spare)
-    if normal is not None:
-        np.random.set_state(own.state | {"has_gauss": 1, "gauss": normal})
+    if state["has_gauss"]:  # Normal draws come in pairs, and only the state holds the second.
+        np.random.set_state(own.state | {name: state[name] for name in ("has_gauss", "gauss")})

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, TypeGuard
 import torch
 from torch import Tensor
 
+from paceline._torch import tensors
+
 Index = tuple[int, ...]
 
 
@@ -105,7 +107,7 @@ def _flat_spans(shape: Index, start: int, stop: int) -> Iterator[tuple[Index, In
 
 
 def _local_shards(tensor: Any) -> list[Shard]:
-    mesh, local = tensor.device_mesh, tensor._local_tensor.detach()
+    mesh, local = tensor.device_mesh, tensors.local(tensor).detach()
     if any(placement.is_partial() for placement in tensor.placements):
         raise ValueError(
             f"A DTensor placed as {tensor.placements} has yet to be summed. Redistribute it first."

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from paceline._torch.tensors import local, storage_id
 from paceline.checkpoint.format.values import Place, spell
 from paceline.tensors.sharded import ShardedValue, is_dtensor
 
@@ -24,11 +25,9 @@ def identity(tensor: Tensor | ShardedValue) -> Hashable:
     """Equal for tied weights, which `state_dict()` returns as separate views of one memory."""
     if isinstance(tensor, ShardedValue):
         return id(tensor)
-    local = _unwrapped(getattr(tensor, "_local_tensor", tensor))
-    # Not the address: every empty shard has the same, so processes would see different ties.
-    memory = local.untyped_storage()._cdata
-    view = (local.storage_offset(), local.stride(), local.is_conj(), local.is_neg())
-    return memory, view, tensor.shape, tensor.dtype, getattr(tensor, "placements", None)
+    part = _unwrapped(local(tensor))
+    view = (part.storage_offset(), part.stride(), part.is_conj(), part.is_neg())
+    return storage_id(part), view, tensor.shape, tensor.dtype, getattr(tensor, "placements", None)
 
 
 def held(tensor: Tensor | ShardedValue, place: Place) -> ShardedValue:

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from paceline._torch.optim import is_scaled
 from paceline.compat.accelerator.preparing import Preparing
 from paceline.compat.backends import deepspeed_engine, models
 from paceline.compat.backends.reduction import reduction_of
@@ -94,7 +95,7 @@ class Training(Preparing):
         given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
         for one in self._optimizers if optimizer is None else given:
             plain = getattr(one, "optimizer", one)
-            if self.scaler._per_optimizer_states[id(plain)]["stage"].name == "READY":
+            if is_scaled(self.scaler, plain):
                 self.scaler.unscale_(plain)
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
+from paceline._torch.compile import compile_call
 from paceline.compat.backends.ddp import DDPWrapper
 from paceline.compat.backends.reduction import Reduction, Replicas, Shards
 from paceline.compat.constants import DDPCommunicationHookType
@@ -157,12 +158,7 @@ def compile_in_place(model: nn.Module, plugin: TorchDynamoPlugin, *, by_block: b
     if "backend" in (options := plugin.to_kwargs()):
         blocks = repeated_blocks(model) if by_block or plugin.use_regional_compilation else []
         for module in blocks or [model]:
-            # As `Module.compile` does, which would capture nothing of torch's own modules.
-            module._compiled_call_impl = functools.partial(torch.compile(_call, **options), module)
-
-
-def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return module._call_impl(*args, **kwargs)
+            compile_call(module, **options)
 
 
 def move(model: nn.Module, device: torch.device) -> None:

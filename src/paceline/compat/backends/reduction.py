@@ -7,13 +7,14 @@ Accelerate's scripts run the backward pass themselves, so the back end is entere
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo
 from torch.utils.hooks import RemovableHandle
 
+from paceline._torch import autograd
+from paceline._torch.compile import eager
 from paceline.compat.data import loops
 from paceline.compat.utils.structures import leaves
 from paceline.model.placement import broadcast_from_main, saved_buffers
@@ -55,10 +56,10 @@ class Reduction(ABC):
         finally:
             self._is_driven = False
 
-    @_disable_dynamo
+    @eager
     def watch(self, output: Any) -> None:
         """Called with what the model returns."""
-        if torch.is_grad_enabled() and torch._C._current_graph_task_id() == -1:
+        if torch.is_grad_enabled() and not autograd.in_backward():
             self._on_forward(self)
             self._bare_pass = None  # One that raised was never closed.
             while self._leaf_hooks:
@@ -79,7 +80,7 @@ class Reduction(ABC):
             loops.together()
             self._bare_pass = contextlib.ExitStack()
             self._bare_pass.enter_context(self._reducing(True))
-            torch.autograd.Variable._execution_engine.queue_callback(self._end_bare_pass)
+            autograd.after_backward(self._end_bare_pass)
         is_idle = self.backend.comm.rank in loops.idle_ranks()
         return torch.zeros_like(gradient) if is_idle and gradient is not None else None
 
@@ -118,9 +119,9 @@ class Replicas(Reduction):
 
     def _takes_part(self) -> bool:
         """Not while it is frozen, nor in `autograd.grad`, which one process may call alone."""
-        if torch.autograd._is_checkpoint_valid():
+        if autograd.in_full_backward():
             return self.trains
-        return any(map(_will_get_gradient, self.backend.trainable()))
+        return any(map(autograd.will_get_gradient, self.backend.trainable()))
 
     @contextlib.contextmanager
     def _reducing(self, is_only_model: bool) -> Iterator[None]:
@@ -143,7 +144,7 @@ class Replicas(Reduction):
 
     def _marks(self) -> list[tuple[int, int] | None]:
         found = (parameter.grad for parameter in self.backend.parameters)
-        return [None if one is None else (id(one), one._version) for one in found]
+        return [None if one is None else (id(one), autograd.version(one)) for one in found]
 
     @contextlib.contextmanager
     def _averaging(self) -> Iterator[None]:
@@ -203,14 +204,6 @@ class Shards(Reduction):
             self._finish(1 / count, backend.used())
 
 
-def _will_get_gradient(parameter: Tensor) -> bool:
-    node = torch.autograd.graph.get_gradient_edge(parameter).node
-    try:
-        return bool(torch._C._will_engine_execute_node(node))
-    except RuntimeError:  # `autograd.grad` returns this one's gradient instead.
-        return False
-
-
 @contextlib.contextmanager
 def _thawed(parameters: list[Tensor]) -> Iterator[None]:
     for parameter in parameters:
@@ -249,7 +242,7 @@ def _eagerly(action: Callable[[], object]) -> Callable[..., None]:
     def hook(*_: Any) -> None:
         action()
 
-    return cast(Callable[..., None], torch.compiler.disable(hook))
+    return eager(hook)
 
 
 def fetch_idle_before(module: nn.Module) -> None:

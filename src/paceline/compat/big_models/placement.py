@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from paceline._torch.tensors import parameter_like
 from paceline.checkpoint.format.weight_files import parse_size
 from paceline.compat.checkpoint import files
 from paceline.compat.data import loops
@@ -36,16 +37,10 @@ def init_on_device(device: torch.device, include_buffers: bool | None = None) ->
     def move(module: nn.Module, name: str, parameter: Any) -> Any:
         if parameter is None or parameter.device == torch.device(device):
             return None  # As it is, which keeps a tied weight tied.
-        return _replacement(parameter, parameter.to(device))
+        return parameter_like(parameter, parameter.to(device))
 
     with nn.modules.module.register_module_parameter_registration_hook(move):
         yield
-
-
-def _replacement(parameter: nn.Parameter, data: Tensor) -> nn.Parameter:
-    made = Tensor._make_subclass(type(parameter), data.detach(), parameter.requires_grad)
-    vars(made).update(vars(parameter))
-    return made
 
 
 def set_module_tensor_to_device(
@@ -72,7 +67,7 @@ def set_module_tensor_to_device(
     wanted = dtype if dtype is not None and old.is_floating_point() else old.dtype
     data = (old if value is None else value).to(device, wanted, non_blocking)
     if name in owner._parameters:
-        owner._parameters[name] = _replacement(old, data)
+        owner._parameters[name] = parameter_like(old, data)
     else:
         owner._buffers[name] = data
 

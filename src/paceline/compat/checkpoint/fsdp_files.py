@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
-from torch.nn.modules.module import _IncompatibleKeys
 
+from paceline._torch.modules import IncompatibleKeys
 from paceline.checkpoint import Checkpoints
 from paceline.compat import constants
 from paceline.compat.data import loops
@@ -91,10 +91,10 @@ def load_fsdp_model(
     model_index: int = 0,
     adapter_only: bool = False,
     use_dcp: bool = True,
-) -> _IncompatibleKeys:
+) -> IncompatibleKeys:
     folder = Path(input_dir, f"{constants.FSDP_MODEL_NAME}_{model_index}")
     _load(folder, "model", _Weights(model, adapter_only))
-    return _IncompatibleKeys([], [])  # Any difference has raised.
+    return IncompatibleKeys([], [])  # Any difference has raised.
 
 
 def save_fsdp_optimizer(

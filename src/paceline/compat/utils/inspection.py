@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from paceline._torch.modules import is_persistent
+
 
 def is_compiled_module(module: Any) -> bool:
     compiled = sys.modules.get("torch._dynamo.eval_frame")
@@ -30,8 +32,7 @@ def named_module_tensors(
     yield from module.named_parameters(recurse=recurse)
     for name, buffer in module.named_buffers(recurse=recurse) if include_buffers else ():
         owner, _, own_name = name.rpartition(".")
-        is_saved = own_name not in module.get_submodule(owner)._non_persistent_buffers_set
-        if is_saved or not remove_non_persistent:
+        if not remove_non_persistent or is_persistent(module.get_submodule(owner), own_name):
             yield name, buffer
 
 

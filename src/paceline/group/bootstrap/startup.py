@@ -3,10 +3,12 @@
 import socket
 from collections import Counter
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from paceline._torch import warn_if_untested
 from paceline.group import devices
 from paceline.group.bootstrap.cluster import detect_cluster, launcher_machine
 from paceline.group.bootstrap.rendezvous import open_store
@@ -45,6 +47,8 @@ def init(
         raise ValueError(f"timeout={timeout!r}: give a number of seconds, above 0 and below 1e8.")
     if _world is None:
         _world = group_of(_start(device, backend, float(timeout)))
+        if _world.is_main:
+            warn_if_untested()
     else:
         _refuse_conflicts(comm_of(_world).context, device, backend, timeout)
     return _world
@@ -65,7 +69,8 @@ def _start(device: str | torch.device | None, backend: str | None, timeout: floa
             device = "cpu"
         rank, size, machine = dist.get_rank(), dist.get_world_size(), launcher_machine()
         kind = devices.device_kind(device, size)
-        store, hosts_store = dist.distributed_c10d._get_default_store(), rank == 0
+        default: Any = dist.group.WORLD
+        store, hosts_store = default.get_group_store(), rank == 0
     elif cluster := detect_cluster():
         rank, size, machine = cluster.rank, cluster.size, cluster.machine
         kind = devices.device_kind(device, size)

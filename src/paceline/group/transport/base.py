@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from paceline._torch.distributed import abort_all, backends
 from paceline.tensors.memory import as_bytes
 
 Op = Literal["sum", "min", "max"]
@@ -117,20 +118,12 @@ def is_transport_error(error: BaseException) -> bool:
 
 def break_process_groups() -> None:
     """Wake whatever waits in any of torch's process groups: FSDP's, DeepSpeed's or the user's."""
-    if not dist.is_initialized():
-        return
-    accelerated = False
-    for group in list(dist.distributed_c10d._world.pg_map):
-        for device in group._device_types:
-            backend = group._get_backend(device)
-            if isinstance(backend, dist.ProcessGroupGloo):
-                _break_gloo(backend)
-            else:
-                accelerated = True
-    if accelerated:
-        # All at once: NCCL can deadlock when its communicators are aborted one by one.
-        with contextlib.suppress(RuntimeError, ValueError, AssertionError):
-            dist.distributed_c10d._abort_process_group()
+    found = backends() if dist.is_initialized() else []
+    gloos = [backend for backend in found if isinstance(backend, dist.ProcessGroupGloo)]
+    for gloo in gloos:
+        _break_gloo(gloo)
+    if len(gloos) < len(found):
+        abort_all()
 
 
 def _break_gloo(gloo: Any) -> None:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from paceline._torch.optim import prepend_step_post_hook
 from paceline.group.communicator import Communicator
 from paceline.optim import optimizers
 from paceline.optim.optimizers import TORCH_KINDS, works_by_element
@@ -74,9 +75,8 @@ class OptimizerSharding:
         for parameter, state in optimizer.state.items():
             state.update(self._taken(parameter, state))
         optimizer.register_step_pre_hook(self._before_step)
-        after = optimizer.register_step_post_hook(self._after_step)
         # The user's own hooks, such as a moving average's, must find the weights whole.
-        optimizer._optimizer_step_post_hooks.move_to_end(after.id, last=False)  # type: ignore[attr-defined]
+        prepend_step_post_hook(optimizer, self._after_step)
         optimizer.register_state_dict_post_hook(self._after_state_dict, prepend=True)
         optimizer.register_load_state_dict_pre_hook(self._before_load)
         vars(optimizer)[optimizers.SHARDED_MARK] = True

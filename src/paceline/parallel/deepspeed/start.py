@@ -3,9 +3,9 @@
 from typing import Any
 
 import torch
-from torch.nn.modules.batchnorm import _NormBase
 from torch.optim import Optimizer
 
+from paceline._torch.modules import NormWithStatistics
 from paceline.group.group import comm_of
 from paceline.model.precision import FLOAT8
 from paceline.optim.optimizers import sparse_parameters, works_by_element
@@ -70,7 +70,9 @@ def _check_statistics(setup: Setup, config: dict[str, Any]) -> None:
     dtype = weights_dtype(config)
     for name, module in setup.model.named_modules():
         norm: Any = module
-        tracks = isinstance(module, _NormBase) and module.affine and module.track_running_stats
+        tracks = (
+            isinstance(module, NormWithStatistics) and module.affine and module.track_running_stats
+        )
         if tracks and dtype != torch.float32 and norm.running_mean.dtype != dtype:
             raise ValueError(
                 f"{name} has {norm.running_mean.dtype} statistics, so DeepSpeed cannot keep its "

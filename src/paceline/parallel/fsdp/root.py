@@ -12,7 +12,8 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from paceline._torch.fsdp import FSDPInternals, in_backward
+from paceline._torch.autograd import in_backward, is_view
+from paceline._torch.fsdp import FSDPInternals
 from paceline.group.communicator import Communicator
 from paceline.parallel.registry import registry_of
 from paceline.tensors.nested import map_tensors
@@ -151,7 +152,7 @@ def own_outputs(output: Any) -> Any:
     copies: dict[int, Tensor] = {}
 
     def own(part: Any) -> Any:
-        if not (isinstance(part, Tensor) and part.requires_grad and part._base is not None):
+        if not (isinstance(part, Tensor) and part.requires_grad and is_view(part)):
             return part
         if id(part) not in copies:
             copies[id(part)] = part.clone()

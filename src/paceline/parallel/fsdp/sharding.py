@@ -8,6 +8,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
+from paceline._torch.modules import convert_tensors
 from paceline.group.communicator import Communicator
 from paceline.group.group import comm_of
 from paceline.group.subgroups import axes_of, mesh_of
@@ -77,7 +78,9 @@ def shard(
     home = torch.device("cpu") if strategy.cpu_offload else device
     allocate(root, (), device)
     if any(parameter.is_meta for parameter in root.parameters()):
-        root._apply(lambda part: torch.empty_like(part, device=home) if part.is_meta else part)
+        convert_tensors(
+            root, lambda part: torch.empty_like(part, device=home) if part.is_meta else part
+        )
     whole = [parameter for parameter in root.parameters() if not _is_sharded(parameter)]
     for parameter in whole:
         if parameter.device != device:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from paceline._torch.modules import convert_tensors
 from paceline.group.group import comm_of
 from paceline.model.meta_init import allocate
 from paceline.model.parameters import rebinding
@@ -35,7 +36,9 @@ class TensorParallelBackend(DTensorBackend):
         with rebinding(model, setup.optimizers):
             split_layers(model, layers, setup.grid.mesh["tensor"])
             allocate(model, (), self.device)
-            model._apply(lambda t: torch.empty_like(t, device=self.device) if t.is_meta else t)
+            convert_tensors(
+                model, lambda t: torch.empty_like(t, device=self.device) if t.is_meta else t
+            )
             model.to(self.device)
         self.parameters = list(model.parameters())
         for optimizer in setup.optimizers:

@@ -1,0 +1,48 @@
+"""torch.compile's settings, and its marks on a module."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import nn
+from torch._compile import _disable_dynamo
+
+F = TypeVar("F", bound=Callable[..., Any])
+Patch = Callable[[], Callable[[], None]]  # Returns what undoes it.
+
+
+def eager(function: F) -> F:
+    """`torch.compiler.disable`, but it imports the compiler only at the first call."""
+    return cast(F, _disable_dynamo(function))
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
+
+
+def compile_call(module: nn.Module, **options: Any) -> None:
+    """As `Module.compile` does, which would capture nothing of torch's own modules."""
+    module._compiled_call_impl = functools.partial(torch.compile(_call, **options), module)
+
+
+def block_patches(blocks: int) -> list[Patch]:
+    """Settings for the calls of like blocks. torch's public `patch` is too slow to use at each."""
+    dynamo: Any = torch._dynamo.config
+    autograd: Any = torch._functorch.config
+    # Blocks that read their own number, as for a key-value cache, need graphs of their own.
+    limit = dynamo.recompile_limit * blocks
+    return [
+        dynamo._make_closure_patcher(
+            recompile_limit=limit,
+            accumulated_recompile_limit=max(limit, dynamo.accumulated_recompile_limit),
+            # Or a block that both recomputes and sets a Python variable is not compiled at all.
+            skip_fwd_side_effects_in_bwd_under_checkpoint=True,
+        ),
+        # torch assumes that backward runs under the forward pass's autocast. Here it does not.
+        autograd._make_closure_patcher(backward_pass_autocast="off"),
+    ]
+
+
+def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return module._call_impl(*args, **kwargs)

@@ -1,0 +1,27 @@
+"""What lies under a tensor."""
+
+import torch
+from torch import Tensor, nn
+
+
+def local(tensor: Tensor) -> Tensor:
+    """A DTensor's own shard, outside autograd; any other tensor as it is."""
+    shard: Tensor = getattr(tensor, "_local_tensor", tensor)
+    return shard
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Equal for views of one memory. Unlike the address, it tells empty tensors apart."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def parameter_like(parameter: nn.Parameter, data: Tensor) -> nn.Parameter:
+    """Of the same class and attributes, without calling a subclass's constructor."""
+    made = Tensor._make_subclass(type(parameter), data.detach(), parameter.requires_grad)
+    vars(made).update(vars(parameter))
+    return made
+
+
+def inherited_a_device() -> bool:
+    """In a forked process: whether its parent had started a GPU, which it then cannot use."""
+    return bool(torch.cuda._is_in_bad_fork() or torch.xpu._is_in_bad_fork())
