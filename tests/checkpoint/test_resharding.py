@@ -161,7 +161,7 @@ def test_cutting_keeps_the_order_and_the_limit(shape, limit):
 
 
 @pytest.mark.parametrize(
-    "box", [((3,), torch.ones(2)), ((-1,), torch.ones(2)), ((0, 0), torch.ones(2, 1))]
+    "shard", [((3,), torch.ones(2)), ((-1,), torch.ones(2)), ((0, 0), torch.ones(2, 1))]
 )
 def test_a_shard_must_lie_inside_its_tensor(shard):
     with pytest.raises(ValueError, match=r"is not a part of .* shape \(4,\)"):

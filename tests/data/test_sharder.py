@@ -6,7 +6,7 @@ from paceline.data.sharder import rank_of, round_robin
 
 
 @pytest.mark.parametrize(
-    ("per_hand", "size", "holders"),
+    ("per_step", "size", "holders"),
     [
         (4, 2, [0, 1, 0, 1, 0, 1, 0]),
         (3, 2, [0, 1, 0, 0, 1, 0, 0]),

@@ -37,7 +37,7 @@ OPEN = {
 
 def settle(config, model=None, **options):
     model = model or nn.Linear(10, 10)
-    return settled(checked(config), Setup(group=None, model=model, optimizers=[], **options))
+    return settled(checked(config), Setup(axes=None, model=model, optimizers=[], **options))
 
 
 def test_naming_a_strategy_imports_no_vendor():

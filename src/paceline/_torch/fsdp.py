@@ -14,13 +14,28 @@ from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 
 
 class FSDPInternals:
-    def __init__(self, root: Any, units: list[Any]) -> None:
+    """It makes every rank send the same gradients, in the same order.
+
+    `note` is told each unit's number as its backward pass ends, since parallel branches can still
+    end out of order.
+    """
+
+    def __init__(self, root: Any, units: list[Any], note: Callable[[int], None]) -> None:
         self._root = root
+        self._modules = [root, *units]
+        self._note = note
         self._state = root._get_fsdp_state()
-        self._states = [module._get_fsdp_state() for module in (root, *units)]
+        self._states = [module._get_fsdp_state() for module in self._modules]
         self._begun: dict[nn.Module, None] = {}  # The units, in the order that they last began.
         self._groups = [group for state in self._states for group in _groups_of(state)]
         self._records = [record for group in self._groups for record in group.fsdp_params]
+        self._torch_sends_unused = hasattr(root, "set_reduce_scatter_unused_params")
+        self._is_reducing = False
+        for state in self._states:
+            end = state._root_post_backward_final_callback
+            state._root_post_backward_final_callback = functools.partial(self._end_backward, end)
+        for number, group in enumerate(self._groups):
+            group.post_backward = functools.partial(self._end_unit, number, group.post_backward)
 
     def enter(self) -> None:
         """What calling the root would do before its `forward`."""
@@ -45,30 +60,26 @@ class FSDPInternals:
         return held or any(whole.grad is not None for whole, _ in self.gathered())
 
     def gather_as(self, dtype: torch.dtype | None, chosen: set[nn.Parameter]) -> None:
-        """Gather the `chosen` shards in `dtype` from now on. Nothing may be gathered or held."""
+        """Gather the `chosen` shards in `dtype` from now on. No gradient may be held."""
+        self.reshard()
         self._state._lazy_init()  # It sets every record's dtype, once.
         for record in (record for record in self._records if record.sharded_param in chosen):
             record.param_dtype = dtype
             record.all_gather_outputs = []
             vars(record).pop("_unsharded_param", None)
 
-    def align_reductions(self, is_own: Callable[[], bool], note: Callable[[int], None]) -> None:
-        """Make every process send the same gradients, in the same order.
+    def set_reducing(self, wanted: bool) -> None:
+        """Whether backward passes reduce-scatter, with zeros for the unused parameters."""
+        self._is_reducing = wanted
+        for module in self._modules:
+            module.set_requires_gradient_sync(wanted, recurse=False)
+            if self._torch_sends_unused:
+                module.set_reduce_scatter_unused_params(wanted, recurse=False)
 
-        `is_own()` says whether the running backward pass is for this model's gradients. `note` is
-        told each unit's number as it ends, since parallel branches can still end out of order.
-        """
-        for state in self._states:
-            end = state._root_post_backward_final_callback
-            state._root_post_backward_final_callback = functools.partial(self._end_backward, end)
-        for number, group in enumerate(self._groups):
-            ends = functools.partial(note, number)
-            group.post_backward = functools.partial(
-                _after_unit, group, group.post_backward, is_own, ends
-            )
-
-    def forget_order(self) -> None:
-        """FSDP empties these after a backward pass only; a long prediction would pile them up."""
+    def reshard(self) -> None:
+        for module in self._modules:
+            module.reshard()
+        # FSDP empties these after a backward pass only; a long prediction would pile them up.
         getattr(self._state._comm_ctx, "post_forward_order", []).clear()
         for group in self._groups:
             group._post_forward_indices.clear()
@@ -86,6 +97,22 @@ class FSDPInternals:
         for whole, _ in self.gathered():
             whole.grad = None
 
+    def _end_unit(self, number: int, post_backward: Callable[..., None], *unused: Any) -> None:
+        if self._is_reducing:
+            self._note(number)
+        for record in self._groups[number].fsdp_params:
+            if (whole := _whole(record)) is None or record.unsharded_accumulated_grad is not None:
+                continue
+            # Sums are not rounded, as the weight may have been. torch's own zeros would be.
+            dtype = record.sharded_param.dtype
+            is_rounded = whole.dtype != dtype
+            lacks_zeros = self._is_reducing and (is_rounded or not self._torch_sends_unused)
+            if whole.grad is not None and is_rounded:
+                record.unsharded_accumulated_grad, whole.grad = whole.grad.to(dtype), None
+            elif whole.grad is None and lacks_zeros and whole.requires_grad:
+                record.unsharded_accumulated_grad = torch.zeros_like(whole, dtype=dtype)
+        post_backward(*unused)
+
     def _end_backward(self, end: Callable[[], None]) -> None:
         """A unit whose input needs no gradient waits until now, and that may differ by batch."""
         for unit in reversed(self._begun):
@@ -101,10 +128,9 @@ class FSDPInternals:
         for group in self._groups:
             group._training_state = TrainingState.IDLE
             group.finalize_backward()  # It waits for whatever is under way.
-            group.reshard()
         self._state._state_ctx.iter_forward_root = None
         self._state._state_ctx.post_backward_final_callback_queued = False
-        self.forget_order()
+        self.reshard()
 
 
 def _groups_of(state: Any) -> list[Any]:
@@ -115,25 +141,3 @@ def _groups_of(state: Any) -> list[Any]:
 
 def _whole(record: Any) -> Any:
     return getattr(record, "_unsharded_param", None)
-
-
-def _after_unit(
-    group: Any,
-    post_backward: Callable[..., None],
-    is_own: Callable[[], bool],
-    ends: Callable[[], None],
-    *unused: Any,
-) -> None:
-    if group.reduce_grads and is_own():
-        ends()
-    for record in group.fsdp_params:
-        if (whole := _whole(record)) is None:
-            continue
-        held, dtype = record.unsharded_accumulated_grad, record.sharded_param.dtype
-        if whole.grad is None:
-            # FSDP sends only the gradients that exist, and these may differ between processes.
-            if held is None and whole.requires_grad and group.reduce_grads and is_own():
-                record.unsharded_accumulated_grad = torch.zeros_like(whole, dtype=dtype)
-        elif held is None and whole.dtype != dtype:  # Sums are not rounded, as weights were.
-            record.unsharded_accumulated_grad, whole.grad = whole.grad.to(dtype), None
-    post_backward(*unused)

@@ -107,7 +107,7 @@ def _describe(world: Group, cpu: bool) -> dict[str, Any]:
         backend = comm_of(world).context.backend.rpartition(":")[2]
     if environment.flag("ACCELERATE_USE_DEEPSPEED"):
         kind = DistributedType.DEEPSPEED
-        connect_deepspeed(world)
+        connect_deepspeed(comm_of(world))
     return {
         "_cpu": cpu,
         "backend": backend,
@@ -176,7 +176,7 @@ class AcceleratorState(PartialState):
         self._shared_state.update(vars(self))
 
     def _adopt_deepspeed(self) -> None:
-        connect_deepspeed(loops.world())  # Before transformers loads a model through it.
+        connect_deepspeed(comm_of(loops.world()))  # Before transformers loads a model through it.
         first, *_ = plugins = list(self._named_plugins().values())
         for plugin in plugins:
             plugin.set_mixed_precision(self.mixed_precision)

@@ -30,7 +30,7 @@ def shard(
 
     def batches() -> Generator[T, None, None]:
         for global_batch in one_batch_per_rank(
-            sharder, world, Epoch(sharder.seed, number), in_step=False
+            sharder, world.size, Epoch(sharder.seed, number), in_step=False
         ):
             for batch in global_batch.batches:
                 with comm.inside_loop(loop):
@@ -40,11 +40,11 @@ def shard(
 
 
 def one_batch_per_rank(
-    sharder: BatchSharder, group: Group, epoch: Epoch, *, in_step: bool
+    sharder: BatchSharder, ranks: int, epoch: Epoch, *, in_step: bool
 ) -> Generator[GlobalBatch, None, None]:
     """Global batches of one batch a rank. Their `counts` can be trusted only `in_step`."""
     if sharder.reading == "own" and not in_step:
         for batch in sharder.own_batches(epoch):
-            yield GlobalBatch([batch], [1] * group.size)
+            yield GlobalBatch([batch], [1] * ranks)
     else:
-        yield from sharder.global_batches(epoch, group.size)
+        yield from sharder.global_batches(epoch, ranks)

@@ -22,7 +22,7 @@ def is_split(loader: Any, group: Group) -> bool:
         if shares < group.size:
             raise ValueError(
                 f"The loader's {type(part).__name__} splits the data {shares} ways, but there are "
-                f"{group.size} processes, so samples would count twice. Remove it: Paceline deals "
+                f"{group.size} processes, so samples would count twice. Remove it: Paceline shards "
                 "the batches itself."
             )
         if isinstance(part, DistributedSampler) and group.is_main:

@@ -13,18 +13,19 @@ from paceline.data import Step
 from paceline.data.sharder import BatchSharder
 from paceline.data.source import Reading
 from paceline.engine.input_check import InputCheck
-from paceline.engine.loss import Loss
+from paceline.engine.loss import Loss, Result
 from paceline.engine.predict import predictions
 from paceline.engine.rng_tracker import RNGTracker
-from paceline.engine.state import State
-from paceline.engine.step import Result, TrainStep
+from paceline.engine.state import EngineState
+from paceline.engine.step import TrainStep
 from paceline.group import Grid, Group
+from paceline.group.group import group_of
 from paceline.model.loading import Unmatched
 from paceline.model.precision import Precision
 from paceline.optim.loss_scale import LossScale
 from paceline.optim.update import Update, Updater, check_clip_norm, check_schedulers
 from paceline.parallel import DDP, Strategy
-from paceline.parallel.backend import Setup
+from paceline.parallel.backend import Axes, Setup
 from paceline.parallel.start import start_backend
 
 B = TypeVar("B")
@@ -63,24 +64,23 @@ class Engine:
         check_clip_norm(clip_norm)
         if clip_norm is not None and not optimizers:
             raise ValueError(f"clip_norm={clip_norm}, but there is no optimizer. Leave it out.")
-        group, grid = (world.data, world) if isinstance(world, Grid) else (world, None)
         setup = Setup(
-            group=group,
-            grid=grid,
+            axes=Axes.of(world),
+            has_grid=isinstance(world, Grid),
             model=model,
             optimizers=optimizers,
             precision=precision,
             compile=compile,
             clip_norm=clip_norm,
         )
-        self._backend = backend = start_backend(strategy, setup, clip_norm=clip_norm)
-        seed = backend.everyone.broadcast("Engine", torch.initial_seed())
-        self._rng = rng = RNGTracker(seed, model, backend.shapes())
+        self._backend = backend = start_backend(strategy, setup)
+        seed = setup.axes.world.broadcast("Engine", torch.initial_seed())
+        self._rng = rng = RNGTracker(seed, model, backend.state.shapes())
         scale = LossScale(backend.device) if precision == "fp16" else None
-        self._input_check = InputCheck(grid)
+        self._input_check = InputCheck(setup.axes.tensor)
         self._train_step = TrainStep(backend, rng, scale)
         self._updater = Updater(backend, schedulers, clip_norm, scale)
-        self._state = State(backend, schedulers, self._train_step, scale, rng)
+        self._state = EngineState(backend, schedulers, self._train_step, scale, rng)
         self._has_gradients = False
 
     def backward(
@@ -96,9 +96,9 @@ class Engine:
                 f"backward takes a function of a batch, not a {type(loss_fn).__name__}. "
                 "Write engine.backward(lambda batch: loss_of(batch), step)."
             )
-        self._backend.meta_init.check()
+        self._backend.state.meta_init.check()
         self._input_check.check(step)
-        result = self._train_step.run(loss_fn, step)
+        result = self._train_step.backward(loss_fn, step)
         self._has_gradients = True
         return result
 
@@ -126,14 +126,14 @@ class Engine:
         """
         backend = self._backend
         self._check_readable()
-        sharder = BatchSharder("predict", backend.group, loader, reading)
-        seed, loop = self._rng.next_predict(), backend.comm.begin_loop()
+        sharder = BatchSharder("predict", group_of(backend.axes.data), loader, reading)
+        seed, loop = self._rng.next_predict(), backend.axes.data.begin_loop()
         return predictions(backend, fn, sharder, seed, loop)
 
     def weights(self) -> dict[str, Any]:
         """A CPU copy of the whole state dict on the main process, and `{}` on the others."""
         self._check_readable()
-        return self._backend.weights()
+        return self._backend.state.weights()
 
     def load_weights(self, path: str | os.PathLike[str], *, strict: bool = True) -> Unmatched:
         """Fill the model from a safetensors file, or a folder of them, as transformers saves one.
@@ -141,9 +141,7 @@ class Engine:
         Every process calls it, and reads only what it holds. With `strict=False`, keys on only one
         side are passed over, and returned as `missing_keys` and `unexpected_keys`.
         """
-        unmatched = self._backend.load_weights(path, strict)
-        self._backend.meta_init.filled(but=set(unmatched.missing_keys))
-        return unmatched
+        return self._backend.state.load_weights(path, strict)
 
     def state_dict(self) -> dict[str, Any]:
         """For `Checkpoints`: the live tensors, not copies. It does not communicate."""
@@ -152,14 +150,14 @@ class Engine:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._state.load(state)
-        self._backend.meta_init.filled()
+        self._backend.state.meta_init.filled()
 
     def _plan_load(self, saved: dict[str, Any]) -> dict[str, Any]:
         return self._state.plan(saved)
 
     def _check_readable(self) -> None:
         """On a GPU each step is checked during the next, and there may be no next."""
-        self._backend.meta_init.check()
+        self._backend.state.meta_init.check()
         with self._backend.comm.recorder.reopened():
             self._train_step.stats.catch_up()
             self._updater.catch_up()

@@ -7,8 +7,7 @@ import xxhash
 from torch import Tensor
 
 from paceline.data import Step
-from paceline.group import Grid
-from paceline.group.group import comm_of
+from paceline.group.communicator import Communicator
 from paceline.tensors.memory import as_bytes
 from paceline.tensors.nested import map_tensors
 
@@ -16,13 +15,13 @@ from paceline.tensors.nested import map_tensors
 class InputCheck:
     """Otherwise each would compute with a mix of theirs, and nothing would fail."""
 
-    def __init__(self, grid: Grid | None) -> None:
-        self._comm = comm_of(grid.tensor) if grid is not None and grid.tensor.size > 1 else None
+    def __init__(self, comm: Communicator) -> None:
+        self._comm = comm
         self._read = False
 
     def check(self, step: Any) -> None:
         """Seeds and shapes each time; values only once, since reading them waits for a GPU."""
-        if self._comm is None or not isinstance(step, Step | list | tuple):
+        if self._comm.size == 1 or not isinstance(step, Step | list | tuple):
             return
         digest, what = xxhash.xxh3_64(), "backward"
         if isinstance(step, Step):
@@ -34,7 +33,7 @@ class InputCheck:
         if len(set(self._comm.all_gather(what, digest.intdigest()))) > 1:
             raise ValueError(
                 f"Processes {self._comm.ranks} split one model, but got different batches or seeds "
-                f"for {what}. Call paceline.seed(world) first, and deal over grid.data."
+                f"for {what}. Call paceline.seed(world) first, and build Steps over grid.data."
             )
         self._read = True
 

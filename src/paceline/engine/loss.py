@@ -1,4 +1,4 @@
-"""What a loss function returns, and how much its batch weighs."""
+"""What a loss function returns, how much its batch weighs, and what a step makes of them."""
 
 import math
 from collections.abc import Mapping
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from paceline.tensors.device import Number, scalar_tensor
 from paceline.tensors.nested import map_tensors, named_fields
 
 
@@ -26,8 +27,36 @@ class Loss:
     output: Any = None
 
 
+class Result:
+    """Of `Engine.backward`.
+
+    Attributes:
+        outputs: the `Loss.output`s of this process's batches, detached.
+    """
+
+    __slots__ = ("_loss", "_weight", "outputs")
+
+    def __init__(self, loss: Number, weight: Number, outputs: list[Any]) -> None:
+        self._loss = loss
+        self._weight = weight
+        self.outputs = outputs
+
+    @property
+    def loss(self) -> Tensor:
+        """The weighted mean over the whole step, as a scalar tensor; 0 where nothing had weight."""
+        return scalar_tensor(self._loss)
+
+    @property
+    def weight(self) -> float:
+        """The total over the whole step."""
+        return float(self._weight)
+
+    def __repr__(self) -> str:
+        return f"Result(loss={float(self._loss):g}, weight={self.weight:g})"
+
+
 def read_loss(returned: Any, batch: Any) -> tuple[Tensor, float, Any]:
-    """The value, weight and output in what a loss function returned."""
+    """The value, weight and detached output in what a loss function returned."""
     if isinstance(returned, Loss):
         value, given, output = returned.value, returned.weight, returned.output
     else:
@@ -45,7 +74,16 @@ def read_loss(returned: Any, batch: Any) -> tuple[Tensor, float, Any]:
             )
         value = value.reshape(())
     weight = float(count_samples(batch)) if given is None else _checked_weight(given)
-    return value, weight, output
+    if weight and not value.requires_grad:
+        raise ValueError(
+            "The loss does not depend on any trainable parameter. Check that it is not "
+            "detached or computed under no_grad; for a batch to ignore, give it weight=0."
+        )
+    return value, weight, None if output is None else map_tensors(_detached, output)
+
+
+def _detached(part: Any) -> Any:
+    return part.detach() if isinstance(part, Tensor) else part
 
 
 def count_samples(batch: Any) -> int:

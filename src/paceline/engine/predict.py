@@ -10,8 +10,9 @@ from torch import nn
 from paceline.data.one_pass import one_batch_per_rank
 from paceline.data.sharder import BatchSharder
 from paceline.data.source import Epoch
-from paceline.engine.step import NO_BATCH, take_turn
+from paceline.engine.step import run_function
 from paceline.parallel.backend import Backend
+from paceline.parallel.registry import NO_BATCH, ForwardContext, extend_trace
 from paceline.tensors.device import to_device
 from paceline.tensors.rng import Generators, derive_seed
 
@@ -20,27 +21,23 @@ def predictions(
     backend: Backend, function: Callable[[Any], Any], sharder: BatchSharder, seed: int, loop: int
 ) -> Generator[Any, None, None]:
     """Modes, generators and autocast are set for each batch alone, never across a `yield`."""
-    comm, registry = backend.comm, backend.registry
+    comm, in_step = backend.axes.data, backend.registry.has_sharded
     generators, evaluating = Generators(backend.device), _EvalMode(backend.model)
-    sharded, number, trace = registry.has_sharded, comm.rank, 0
-    for global_batch in one_batch_per_rank(
-        sharder, backend.group, Epoch(seed, None), in_step=sharded
-    ):
-        rounds = max(global_batch.counts) if sharded else len(global_batch.batches)
-        for round in range(rounds):
-            real = round < len(global_batch.batches)
-            batch = to_device(global_batch.batches[round], backend.device) if real else NO_BATCH
-            tracking = comm.tracked("predict") if sharded else contextlib.nullcontext()
-            outer, registry.trace = registry.trace, trace
-            with tracking, torch.no_grad(), evaluating, generators:
-                generators.seed(derive_seed(seed, number))
-                with take_turn(backend, function, batch, round >= min(global_batch.counts)) as turn:
-                    pass
-            trace, registry.trace = registry.trace, outer
-            if real and turn is not None:
-                number += comm.size
+    position, trace = comm.rank, 0
+    for found in one_batch_per_rank(sharder, comm.size, Epoch(seed, None), in_step=in_step):
+        for index in range(max(found.counts) if in_step else len(found.batches)):
+            is_real = index < len(found.batches)
+            batch = to_device(found.batches[index], comm.device) if is_real else NO_BATCH
+            context = ForwardContext(comm, batch, uneven=index >= min(found.counts))
+            waits = comm.tracked("predict") if in_step else contextlib.nullcontext()
+            with waits, torch.no_grad(), evaluating, generators, contextlib.closing(context):
+                generators.seed(derive_seed(seed, position))
+                returned = run_function(backend, context, function)
+            trace = extend_trace(trace, context.trace) if context.trace else trace
+            if is_real:
+                position += comm.size
                 with comm.inside_loop(loop):
-                    yield turn.returned
+                    yield returned
     if trace:
         comm.barrier(f"predict through the sharded units {trace:x}")
 

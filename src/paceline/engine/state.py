@@ -12,7 +12,7 @@ _MOST_LINES = 8
 
 
 @dataclass(frozen=True)
-class State:
+class EngineState:
     """An Engine without an optimizer takes the weights alone from a trained one's state."""
 
     backend: Backend
@@ -24,10 +24,10 @@ class State:
     def get(self) -> dict[str, Any]:
         scale = {} if self.loss_scale is None else self.loss_scale.state_dict()
         return {
-            "model": self.backend.model_state(),
-            "optimizers": self.backend.optimizer_states(),
+            "model": self.backend.state.model_state(),
+            "optimizers": self.backend.state.optimizer_states(),
             "schedulers": [scheduler.state_dict() for scheduler in self.schedulers],
-            "loss_scale": {"unit": self.train_step.unit, **scale},
+            "loss_scale": {"unit": self.train_step.expected_weight, **scale},
             "draws": self.rng.state_dict(),
         }
 
@@ -36,19 +36,19 @@ class State:
         model = {key: _or_saved(current[key], value) for key, value in saved["model"].items()}
         if not self.backend.optimizers:
             return {"model": model, "draws": saved["draws"]}
-        optimizers = self.backend.plan_optimizer_states(saved["optimizers"])
+        optimizers = self.backend.state.plan_optimizer_states(saved["optimizers"])
         return saved | {"model": model, "optimizers": optimizers}
 
     def load(self, state: dict[str, Any]) -> None:
         self._fitting_model(state)
         if self.backend.optimizers:
-            self.backend.load_optimizer_states(state["optimizers"])
+            self.backend.state.load_optimizer_states(state["optimizers"])
             for scheduler, saved in zip(self.schedulers, state["schedulers"], strict=True):
                 scheduler.load_state_dict(saved)
-            self.train_step.unit = state["loss_scale"]["unit"]
+            self.train_step.expected_weight = state["loss_scale"]["unit"]
             if self.loss_scale is not None and "scale" in state["loss_scale"]:
                 self.loss_scale.load_state_dict(state["loss_scale"])
-        self.backend.load_model_state(state["model"])
+        self.backend.state.load_model_state(state["model"])
         self.rng.load_state_dict(state["draws"])
 
     def _fitting_model(self, saved: dict[str, Any]) -> dict[str, Any]:
@@ -58,7 +58,7 @@ class State:
                 f"A state with the keys {list(saved)[:_MOST_LINES]} was not saved from an Engine. "
                 "For plain weights, use load_weights."
             )
-        current = self.backend.model_state()
+        current = self.backend.state.model_state()
         then, now = _shapes(saved["model"]), _shapes(current)
         if self.backend.optimizers:
             for name, here in (

@@ -48,7 +48,7 @@ class DistributedContext:
         # A user who names a back end gets that one, for everything that it can carry.
         self._may_share_memory = backend is None and device.type == "cpu"
         self._transports: WeakSet[Transport] = WeakSet()
-        self._attachments: dict[Callable[[], Any], Any] = {}
+        self._attachments: dict[tuple[Callable[[], Any], str | None], Any] = {}
 
     @property
     def launched(self) -> bool:
@@ -58,11 +58,11 @@ class DistributedContext:
     def transport_timeout(self) -> timedelta:
         return timedelta(seconds=self.timeout + TRANSPORT_GRACE)
 
-    def attachment(self, kind: Callable[[], T]) -> T:
-        """The one `kind()` of this connection, for parts whose objects must find each other."""
-        if kind not in self._attachments:
-            self._attachments[kind] = kind()
-        found: T = self._attachments[kind]
+    def attachment(self, kind: Callable[[], T], group: str | None = None) -> T:
+        """The process's one `kind()`, or a group's, for objects that must find each other."""
+        if (kind, group) not in self._attachments:
+            self._attachments[kind, group] = kind()
+        found: T = self._attachments[kind, group]
         return found
 
     def open_gloo(self, name: str, ranks: list[int]) -> Transport:

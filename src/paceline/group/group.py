@@ -202,8 +202,8 @@ def comm_of(group: Group) -> Communicator:
     """For Paceline's other parts: what lies under a group."""
     if isinstance(getattr(group, "data", None), Group):
         raise TypeError(
-            "The first argument must be a Group; only Engine takes a Grid. Pass grid.data to deal, "
-            "gather or compute metrics, and grid.world to save or to log."
+            "The first argument must be a Group; only Engine takes a Grid. Pass grid.data to "
+            "Steps, gather or metrics, and grid.world to save or to log."
         )
     if not isinstance(group, Group):
         raise TypeError(

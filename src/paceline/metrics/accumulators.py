@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from paceline.tensors.device import widest_float
 from paceline.tensors.sharded import PerProcess, inherited
 
 Total: TypeAlias = Any  # A Python number, or a tensor of one on an accelerator.
@@ -114,7 +115,7 @@ class _Extreme(Accumulator):
         return value * self._SIGN
 
     def _over(self, values: Tensor, weights: Tensor) -> Tensor:
-        signed = values.to(_widest_float(values.device)) * self._SIGN
+        signed = values.to(widest_float(values.device)) * self._SIGN
         return torch.where(weights != 0, signed, self._START).max()
 
     def _combine(self, ours: Total, theirs: Total) -> Total:
@@ -185,7 +186,7 @@ def _alike(value: Any, weight: Any) -> tuple[Tensor, Tensor]:
 def _wide(given: Any, device: torch.device) -> Tensor:
     is_tensor = isinstance(given, Tensor)
     whole = not given.is_floating_point() if is_tensor else isinstance(given, int)
-    dtype = torch.int64 if whole else _widest_float(device)
+    dtype = torch.int64 if whole else widest_float(device)
     # `full` is a kernel, where `tensor` would be a copy that waits for the stream.
     if not is_tensor:
         return torch.full((), given, dtype=dtype, device=device)
@@ -193,14 +194,10 @@ def _wide(given: Any, device: torch.device) -> Tensor:
     return wide
 
 
-def _widest_float(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
-
-
 def _plus(ours: Total, theirs: Total) -> Total:
     for tensor, other in (ours, theirs), (theirs, ours):
         if isinstance(tensor, Tensor) and isinstance(other, float):
-            return tensor.to(_widest_float(tensor.device)) + other  # int64 would become float32.
+            return tensor.to(widest_float(tensor.device)) + other  # int64 would become float32.
     return ours + theirs
 
 

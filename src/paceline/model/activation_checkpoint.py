@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from paceline.model.blocks import transformers_models
-from paceline.model.placement import saved_buffers
+from paceline.model.placement import persistent_buffers
 
 
 def check_recomputable(model: nn.Module, units: list[nn.Module]) -> None:
@@ -44,7 +44,7 @@ class _Recomputed:
         self.__wrapped__ = module.forward  # By this name, `inspect.signature` finds it.
         self._buffers = [
             (module.get_submodule(path), name)
-            for path, _, name in (key.rpartition(".") for key, _ in saved_buffers(module))
+            for path, _, name in (key.rpartition(".") for key, _ in persistent_buffers(module))
         ]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from paceline._torch.autograd import version
 from paceline._torch.modules import BatchNorm
 from paceline.group.communicator import Communicator
-from paceline.parallel.registry import registry_of
 
 
 def norm_layers(model: nn.Module) -> list[BatchNorm]:
@@ -26,18 +25,26 @@ def norm_layers(model: nn.Module) -> list[BatchNorm]:
     ]
 
 
+class _KnownLayers:
+    """The layers of every model on one group, numbered alike on all of its ranks."""
+
+    def __init__(self) -> None:
+        self.numbers: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
+        # It decides whether messages are sent, and layers die at different times on different
+        # ranks. So it only grows.
+        self.ever = 0
+
+
 class RunningStatistics:
     """Of the layers of every model on this group, since one engine's loss may run another's."""
 
     def __init__(self, comm: Communicator, model: nn.Module) -> None:
         self._comm = comm
-        self._registry = registry = registry_of(comm)
-        self._numbers = registry.norm_layers.setdefault(comm.name, WeakKeyDictionary())
+        self._known = comm.context.attachment(_KnownLayers, comm.name)
+        self._numbers = self._known.numbers
         own = norm_layers(model)
-        ever = registry.norm_layers_ever.get(comm.name, 0)
-        for number, layer in enumerate(own, ever):
-            self._numbers[layer] = number
-        registry.norm_layers_ever[comm.name] = ever + len(own)
+        self._numbers.update({layer: number for number, layer in enumerate(own, self._known.ever)})
+        self._known.ever += len(own)
         self._own_count = len(own)
         self._layers: list[BatchNorm] = []
         self._versions: list[int] = []
@@ -47,7 +54,7 @@ class RunningStatistics:
 
     def begin(self) -> None:
         self._after.clear()
-        if self._registry.norm_layers_ever[self._comm.name]:
+        if self._known.ever:
             known = sorted(self._numbers.items(), key=lambda pair: pair[1])
             self._layers = [layer for layer, _ in known if _is_ready(layer)]  # type: ignore[misc]
             self._versions = [version(_counter(layer)) for layer in self._layers]
@@ -62,7 +69,7 @@ class RunningStatistics:
     @torch.no_grad()
     def combine(self, microbatches: int) -> None:
         """Every member calls it."""
-        ever = self._registry.norm_layers_ever[self._comm.name]
+        ever = self._known.ever
         if not ever:
             return
         layers, self._layers = self._layers, []

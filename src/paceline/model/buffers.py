@@ -1,7 +1,6 @@
 """Buffers: keeping them alike on all processes, and untouched by a dummy batch."""
 
-import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import torch
 from torch import nn
@@ -66,18 +65,17 @@ def _copy(buffer: torch.Tensor | None) -> torch.Tensor | None:
     return None if buffer is None else buffer.detach().clone()
 
 
-@contextlib.contextmanager
-def buffers_restored(models: Iterable[nn.Module]) -> Iterator[None]:
-    kept = [
-        (module, name, buffer, buffer.clone())
-        for model in models
-        for module in model.modules()
-        for name, buffer in module.named_buffers(recurse=False)
-        if is_persistent(module, name) and not buffer.is_meta
-    ]
-    try:
-        yield
-    finally:
-        for module, name, buffer, values in kept:
+class SavedBuffers:
+    def __init__(self, models: Iterable[nn.Module]) -> None:
+        self._kept = [
+            (module, name, buffer, buffer.clone())
+            for model in models
+            for module in model.modules()
+            for name, buffer in module.named_buffers(recurse=False)
+            if is_persistent(module, name) and not buffer.is_meta
+        ]
+
+    def restore(self) -> None:
+        for module, name, buffer, values in self._kept:
             buffer.data.copy_(values.detach())  # Keeps its version, which says whether it ran.
             module._buffers[name] = buffer

@@ -21,7 +21,7 @@ MESSAGE_BYTES = 1 << 25
 def refuse_differences(comm: Communicator, model: nn.Module, settings: dict[str, Any]) -> None:
     """Every member calls it."""
     mine = {name: repr(value) for name, value in settings.items()}
-    for name, tensor in [*model.named_parameters(), *saved_buffers(model)]:
+    for name, tensor in [*model.named_parameters(), *persistent_buffers(model)]:
         if nn.parameter.is_lazy(tensor):
             raise ValueError(f"{name} has no shape yet. Run the model on one batch first.")
         frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
@@ -44,7 +44,7 @@ def refuse_differences(comm: Communicator, model: nn.Module, settings: dict[str,
     )
 
 
-def saved_buffers(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+def persistent_buffers(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Those in the state dict. The others are caches, whose shapes may differ."""
     for prefix, module in model.named_modules():
         for name, buffer in module.named_buffers(recurse=False):
@@ -65,7 +65,7 @@ def place(model: nn.Module, optimizers: Sequence[Optimizer], device: torch.devic
 
 
 def broadcast_weights(comm: Communicator, model: nn.Module) -> None:
-    buffers = (buffer for _, buffer in saved_buffers(model))
+    buffers = (buffer for _, buffer in persistent_buffers(model))
     tensors = [t for t in itertools.chain(model.parameters(), buffers) if not t.is_meta]
     with comm.tracked("the sending of the main process's weights"):
         broadcast_from_main(comm, tensors)

@@ -1,15 +1,16 @@
-"""Arithmetic on a model's gradients. Nothing here communicates."""
+"""Computing, scaling and summing a model's gradients."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from paceline._torch.tensors import local
+from paceline.group.communicator import Communicator
 from paceline.tensors.device import Number
 
-_HALF = (torch.float16, torch.bfloat16)
-_LONGEST_SUM = 1 << 18
+HALF = (torch.float16, torch.bfloat16)
 
 
 def add(loss: Tensor, factor: Number, leaves: Sequence[Tensor]) -> None:
@@ -19,7 +20,7 @@ def add(loss: Tensor, factor: Number, leaves: Sequence[Tensor]) -> None:
     elif factor == 1:
         seed = None
     else:
-        loss = loss.float() if loss.dtype in _HALF else loss
+        loss = loss.float() if loss.dtype in HALF else loss
         seed = torch.full_like(loss, factor)
     try:
         torch.autograd.backward(loss, seed, inputs=leaves)
@@ -50,30 +51,13 @@ def scale(gradients: list[Tensor], factor: Number) -> None:
     torch._foreach_mul_(gradients, factor)
 
 
-def squared_norm(gradients: list[Tensor], device: torch.device) -> Number:
-    """A float on the CPU, and otherwise a tensor on `device`."""
-    if device.type == "cpu":
-        return sum(map(_squared_on_cpu, gradients), 0.0)
-    widest = torch.float32 if device.type == "mps" else torch.float64
-    if not gradients:
-        return torch.zeros((), dtype=widest, device=device)
-    half = all(gradient.dtype in _HALF for gradient in gradients)
-    norms = torch._foreach_norm(gradients, 2, dtype=torch.float32 if half else None)
-    return torch.stack(norms).to(device, widest).square().sum()
-
-
-def norm(gradients: list[Tensor], device: torch.device) -> Number:
-    root: Number = squared_norm(gradients, device) ** 0.5
-    return root
-
-
-def set_aside(parameters: Sequence[nn.Parameter]) -> list[Tensor | None] | None:
+def set_aside(parameters: Sequence[nn.Parameter], copy: bool = False) -> list[Tensor | None] | None:
     earlier = [parameter.grad for parameter in parameters]
     if all(gradient is None for gradient in earlier):
         return None
     for parameter in parameters:
         parameter.grad = None
-    return earlier
+    return [None if old is None else old.clone() for old in earlier] if copy else earlier
 
 
 def add_back(parameters: Sequence[nn.Parameter], earlier: list[Tensor | None] | None) -> None:
@@ -92,12 +76,22 @@ def _stored(gradient: Tensor) -> Tensor:
     return gradient.values() if gradient.is_sparse else local(gradient)
 
 
-def _squared_on_cpu(gradient: Tensor) -> float:
-    if gradient.dtype in _HALF or gradient.is_complex():
-        wider = torch.promote_types(gradient.dtype, torch.float32)
-        length = torch.linalg.vector_norm(gradient, dtype=wider).item()
-        return float(length * length)
-    flat = gradient.reshape(-1)
-    # Several times as fast as torch's norm. A long sum in float32 would lose digits.
-    parts = flat.split(_LONGEST_SUM) if flat.numel() > _LONGEST_SUM else (flat,)
-    return sum(part.dot(part).item() for part in parts)
+@torch.no_grad()
+def all_reduce(comm: Communicator, gradients: list[Tensor]) -> None:
+    """Sum plain tensors over the ranks, in place and in one message."""
+    flat = torch.cat([gradient.reshape(-1) for gradient in gradients])
+    comm.tensors.all_reduce(flat)
+    parts = flat.split([gradient.numel() for gradient in gradients])
+    torch._foreach_copy_(gradients, list(map(Tensor.view_as, parts, gradients)))
+
+
+@contextlib.contextmanager
+def requiring_grad(parameters: Sequence[Tensor], wanted: bool) -> Iterator[None]:
+    """For parameters that are all the other way before, and after."""
+    for parameter in parameters:
+        parameter.requires_grad_(wanted)
+    try:
+        yield
+    finally:
+        for parameter in parameters:
+            parameter.requires_grad_(not wanted)

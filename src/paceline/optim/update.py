@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from paceline._torch.optim import mark_stepped
+from paceline.group.communicator import Communicator
 from paceline.optim.loss_scale import LossScale
-from paceline.parallel.backend import Backend
 from paceline.tensors.device import AsyncHostCopy, Number, scalar_tensor
 
 MOST_SKIPS = 30  # In a row. fp16's scale needs 16 to fall from its first value to 1.
@@ -65,10 +65,23 @@ class Update:
         return f"Update(grad_norm={float(self._norm):g}, skipped={self.skipped})"
 
 
+class Updatable(Protocol):
+    """The part of a back end that an update needs."""
+
+    comm: Communicator
+    optimizers: list[Optimizer]
+
+    @property
+    def can_skip_on_device(self) -> bool: ...
+    def grad_norm(self) -> Number: ...
+    def update(self, clip_factor: Number | None, skip: Tensor | None = None) -> None: ...
+    def clear_gradients(self) -> None: ...
+
+
 class Updater:
     def __init__(
         self,
-        backend: Backend,
+        backend: Updatable,
         schedulers: list[Any],
         clip_norm: float | None,
         loss_scale: LossScale | None,

@@ -1,102 +1,126 @@
-"""The one interface behind which a strategy does its work.
+"""The interface behind which a strategy runs a step. `state.py` has the one for its state.
 
-A step is `begin`; for each round of batches `run`, then `backward`; `finish`; and later
-`grad_norm` and `update`. Every member of the group makes the same calls, except `run`. The defaults
-suit any back end that leaves gradients in the parameters' `.grad`.
+A step is `begin`, `forward_backward`, `wait` and `finish`, and later `grad_norm` and `update`.
+Every rank makes the same calls, except `forward`. The defaults are plain PyTorch on one rank.
 """
 
-import os
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+import contextlib
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from paceline.group import Grid, Group
+from paceline.group.communicator import Communicator
 from paceline.group.group import comm_of
 from paceline.model.compile import check_compilable, compile_blocks
 from paceline.model.float8 import convert_to_float8
-from paceline.model.loading import Unmatched, load_weights
-from paceline.model.meta_init import MetaInit
 from paceline.model.precision import FLOAT8, Precision, autocast
 from paceline.optim import gradients, step
-from paceline.optim.state import load_named_state, named_state, plan_state
+from paceline.optim.grad_norm import LocalGradients, global_norm
+from paceline.optim.optimizers import prefer_fused
 from paceline.parallel.registry import registry_of
-from paceline.parallel.state import whole_weights
+from paceline.parallel.state import BackendState
 from paceline.tensors.device import Number
 
-T = TypeVar("T")
+
+class Axes(NamedTuple):
+    """This rank's groups, by what their ranks do together.
+
+    Attributes:
+        world: all that hold any part of the model.
+        data: those that get different batches.
+        gradient: those whose gradients are summed: `data`, and any axis that splits one batch.
+        tensor: those that split each layer.
+    """
+
+    world: Communicator
+    data: Communicator
+    gradient: Communicator
+    tensor: Communicator
+
+    @classmethod
+    def of(cls, layout: Group | Grid) -> Self:
+        if isinstance(layout, Grid):
+            data = comm_of(layout.data)
+            return cls(comm_of(layout.world), data, data, comm_of(layout.tensor))
+        comm = comm_of(layout)
+        return cls(comm, comm, comm, comm.alone)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    """`group` is what batches are dealt and summed over: under a `grid`, its `data`."""
+    """What a strategy builds its back end from."""
 
-    group: Group
+    axes: Axes
     model: nn.Module
     optimizers: list[Optimizer]
     precision: Precision | None = None
     compile: bool = False
-    grid: Grid | None = None
+    has_grid: bool = False
     clip_norm: float | None = None  # `Updater` applies it. Here, for a vendor's config to agree.
 
-    @property
-    def everyone(self) -> Group:
-        """All the processes that hold any part of the model."""
-        return self.group if self.grid is None else self.grid.world
 
-    @property
-    def tensor_size(self) -> int:
-        return 1 if self.grid is None else self.grid.tensor.size
+class Schedulable(Protocol):
+    """A microbatch, as a schedule sees it."""
+
+    def forward(self) -> None: ...
+
+    def backward(self, *, sync: bool) -> None:
+        """With `sync`, all gradients so far are summed over the ranks."""
 
 
-class Backend(ABC):
+class Backend:
     """Building one puts the model on the device, with the main process's weights.
 
     Attributes:
-        link: to those that get other batches.
-        everyone: to all that hold a part of the model. It is `comm`, except under a grid.
+        comm: the ranks whose gradients are summed.
         parameters: all of the model's, frozen or not, once the back end has arranged them.
-        sync_each_batch: whether every round's `backward` is to reduce.
-        unfilled: what was built on the meta device and has no values yet.
+        sync_each_batch: whether every microbatch's backward pass is to reduce.
     """
 
     parameters: list[nn.Parameter]
     sync_each_batch = False
-    meta_init: MetaInit
+    reuses_gradient_memory = False
 
     def __init__(self, setup: Setup) -> None:
-        self.group = setup.group
-        self.comm = comm_of(setup.group)
-        self.everyone = comm_of(setup.everyone)
-        self.device = setup.group.device
+        self.axes = setup.axes
+        self.comm = setup.axes.gradient
+        self.device = self.comm.device
         self.model = setup.model
         self.optimizers = setup.optimizers
         self.precision = setup.precision
         self.registry = registry_of(self.comm)
+        self.state = BackendState(setup.model, setup.optimizers, setup.axes.world)
         self._earlier: list[Tensor | None] | None = None
 
-    def autocast(self) -> AbstractContextManager[Any]:
-        return autocast(self.precision, self.device)
-
-    def run(self, call: Callable[[], T]) -> T:
-        """Run the user's function, in which any method of the model may be used."""
-        return call()
+    def take_parameters(self) -> None:
+        """Call once the model is arranged."""
+        self.parameters = list(self.model.parameters())
+        for optimizer in self.optimizers:
+            prefer_fused(optimizer, self.model)
 
     def begin(self) -> None:
         """Start a sum of gradients from nothing. Those already there come back in `finish`."""
-        self._earlier = gradients.set_aside(self.parameters)
+        self._earlier = gradients.set_aside(self.parameters, copy=self.reuses_gradient_memory)
 
-    @abstractmethod
-    def reducing(self, sync: bool) -> AbstractContextManager[object]:
-        """Put around one backward pass, or none. With `sync`, all so far is summed over the group.
+    def forward_backward(self, microbatches: Sequence[Schedulable]) -> None:
+        """The schedule. All ranks have equally many microbatches, though some may be empty.
 
-        The sum may still be under way afterwards, until `wait`.
+        Another schedule may order the passes otherwise, as long as its last `backward` syncs.
         """
+        for microbatch in microbatches:
+            microbatch.forward()
+            microbatch.backward(sync=self.sync_each_batch or microbatch is microbatches[-1])
+
+    def forward(self, function: Callable[[Any], object], batch: Any) -> object:
+        """Run the user's function, in which any method of the model may be used."""
+        with autocast(self.precision, self.device):
+            return function(batch)
 
     def backward(self, loss: Tensor | None, factor: Number, *, sync: bool) -> None:
         """Add `factor` times the gradient of `loss` to this model's parameters and no other's."""
@@ -110,16 +134,29 @@ class Backend(ABC):
             torch.autograd.grad(loss, self.trainable(), allow_unused=True)
         self.backward(None, 0.0, sync=sync)
 
-    def wait(self) -> None:  # noqa: B027 (most back ends have finished by now)
+    def reducing(self, sync: bool) -> AbstractContextManager[object]:
+        """Put around one backward pass, or none. With `sync`, all so far is summed over `comm`.
+
+        The sum may still be under way afterwards, until `wait`.
+        """
+        return contextlib.nullcontext()
+
+    @property
+    def may_overlap(self) -> bool:
+        """Beside a sharded model's collectives, ours would fall in another order on each rank."""
+        return self.registry.current is None or not self.registry.current.sharded
+
+    def wait(self) -> None:
         """For the sums that `reducing` started."""
 
-    @abstractmethod
     def used(self) -> list[bool]:
-        """For each of `parameters`, whether a batch of this process has reached it."""
+        """For each of `parameters`, whether a microbatch of this rank has reached it."""
+        return [parameter.grad is not None for parameter in self.parameters]
 
     def finish(self, factor: Number, used: Callable[[], list[bool]]) -> None:
-        """Multiply the sum by `factor`. `used()` is over all processes, and may wait for a GPU."""
-        if not all(mine or not p.requires_grad for mine, p in self._usage()):
+        """Multiply the sum by `factor`. `used()` is over all ranks, and may wait for a GPU."""
+        usage = zip(self.used(), self.parameters, strict=True)
+        if not all(mine or not parameter.requires_grad for mine, parameter in usage):
             for parameter, anywhere in zip(self.parameters, used(), strict=True):
                 if not anywhere:
                     parameter.grad = None
@@ -134,12 +171,20 @@ class Backend(ABC):
         gradients.add_back(self.parameters, self._earlier)
         self._earlier = None
 
-    @abstractmethod
+    def trainable(self) -> list[Tensor]:
+        """The leaves of the autograd graph that are this model's."""
+        return [parameter for parameter in self.parameters if parameter.requires_grad]
+
+    def local_gradients(self) -> list[LocalGradients]:
+        """What this rank stores, by how many ranks of the world store the same."""
+        return [LocalGradients(gradients.of(self.parameters), self.axes.world.size)]
+
     def grad_norm(self) -> Number:
-        """Of the whole model's gradient; the same on all, and not finite if any part is not."""
+        return global_norm(self.local_gradients(), self.axes.world)
 
     def scale_gradients(self, factor: Number) -> None:
-        gradients.scale(gradients.of(self.parameters), factor)
+        for tensors, _ in self.local_gradients():
+            gradients.scale(tensors, factor)
 
     @property
     def can_skip_on_device(self) -> bool:
@@ -157,47 +202,8 @@ class Backend(ABC):
         for parameter in self.parameters:
             parameter.grad = None
 
-    def shapes(self) -> list[tuple[int, ...]]:
-        """Of the whole model's parameters, however they are spread."""
-        return [tuple(parameter.shape) for parameter in self.model.parameters()]
 
-    def weights(self) -> dict[str, Any]:
-        return whole_weights(self.model, self.everyone)
-
-    def load_weights(self, path: str | os.PathLike[str], strict: bool) -> Unmatched:
-        state = self.model_state()
-        unmatched = load_weights(self.everyone, self.model, state, path, strict)
-        self.load_model_state(state)
-        return unmatched
-
-    def model_state(self) -> dict[str, Any]:
-        """The live tensors, under the plain model's keys, for a checkpoint to read or fill."""
-        return self.model.state_dict()
-
-    def load_model_state(self, state: dict[str, Any]) -> None:
-        self.model.load_state_dict(state)
-
-    def optimizer_states(self) -> list[dict[str, Any]]:
-        return [named_state(self.model, optimizer) for optimizer in self.optimizers]
-
-    def plan_optimizer_states(self, saved: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """`saved`, with tensors to fill in place of its meta tensors. It changes nothing."""
-        pairs = zip(self.optimizers, saved, strict=True)
-        return [plan_state(self.model, *pair) for pair in pairs]
-
-    def load_optimizer_states(self, states: list[dict[str, Any]]) -> None:
-        for optimizer, state in zip(self.optimizers, states, strict=True):
-            load_named_state(self.model, optimizer, state)
-
-    def trainable(self) -> list[Tensor]:
-        """The leaves of the autograd graph that are this model's."""
-        return [parameter for parameter in self.parameters if parameter.requires_grad]
-
-    def _usage(self) -> Iterator[tuple[bool, nn.Parameter]]:
-        return zip(self.used(), self.parameters, strict=True)
-
-
-def accelerate(setup: Setup) -> None:
+def apply_float8_and_compile(setup: Setup) -> None:
     """Each back end calls it once, before it shards. It does not communicate.
 
     The model keeps its modules, parameters, hooks and keys, and may be on any device.
@@ -206,6 +212,6 @@ def accelerate(setup: Setup) -> None:
         check_compilable(setup.model)
     if setup.precision in FLOAT8:
         emulate = setup.precision == "fp8-emulated"
-        convert_to_float8(setup.model, emulate=emulate, split_over=setup.tensor_size)
+        convert_to_float8(setup.model, emulate=emulate, split_over=setup.axes.tensor.size)
     if setup.compile:
         compile_blocks(setup.model)

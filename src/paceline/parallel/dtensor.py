@@ -12,27 +12,22 @@ from torch.distributed.tensor.experimental import implicit_replication
 
 from paceline._torch.tensors import local
 from paceline.optim import gradients
+from paceline.optim.grad_norm import LocalGradients
 from paceline.parallel.backend import Backend
 from paceline.tensors.device import Number
 from paceline.tensors.memory import bundles
 
 
 class DTensorBackend(Backend):
-    def grad_norm(self) -> Number:
-        squares = [
-            gradients.squared_norm(stored, device) / copies
-            for (device, copies), stored in self._stored().items()
-        ]
-        total = torch.zeros((), dtype=torch.float64, device=self.device)
-        for square in squares:
-            total += square
-        if self.everyone.size > 1:
-            self.everyone.tensors.all_reduce(total)
-        return total.sqrt().item() if total.is_cpu else total.sqrt()
-
-    def scale_gradients(self, factor: Number) -> None:
-        for stored in self._stored().values():
-            gradients.scale(stored, factor)
+    def local_gradients(self) -> list[LocalGradients]:
+        stored: dict[tuple[torch.device, int], list[Tensor]] = {}
+        for parameter in self.parameters:
+            alike = stored.setdefault(
+                (parameter.device, self.axes.world.size // _parts(parameter)), []
+            )
+            if parameter.grad is not None:
+                alike.append(local(parameter.grad))
+        return [LocalGradients(tensors, copies) for (_, copies), tensors in stored.items()]
 
     def update(self, clip_factor: Number | None, skip: Tensor | None = None) -> None:
         # Or an optimizer's foreach and fused kernels refuse a list with both kinds of tensor.
@@ -40,8 +35,8 @@ class DTensorBackend(Backend):
             super().update(clip_factor, skip)
 
     @torch.no_grad()
-    def sum_over_data(self, parameters: Sequence[nn.Parameter], bundle_bytes: float) -> None:
-        """For the parameters of which every member of the group holds the same part."""
+    def all_reduce_gradients(self, parameters: Sequence[nn.Parameter], bundle_bytes: float) -> None:
+        """For the parameters of which every rank of `comm` holds the same part."""
         if self.comm.size == 1:
             return
         by_dtype: dict[torch.dtype, list[Tensor]] = {}
@@ -52,21 +47,7 @@ class DTensorBackend(Backend):
                 by_dtype.setdefault(parameter.dtype, []).append(local(parameter.grad))
         for alike in by_dtype.values():
             for bundle in bundles(alike, bundle_bytes):
-                flat = torch.cat([gradient.reshape(-1) for gradient in bundle])
-                self.comm.tensors.all_reduce(flat)
-                parts = flat.split([gradient.numel() for gradient in bundle])
-                sums = [part.view_as(like) for part, like in zip(parts, bundle, strict=True)]
-                torch._foreach_copy_(bundle, sums)
-
-    def _stored(self) -> dict[tuple[torch.device, int], list[Tensor]]:
-        """The gradients here, by their device and by how many processes hold the same numbers."""
-        stored: dict[tuple[torch.device, int], list[Tensor]] = {}
-        for parameter in self.parameters:
-            if parameter.grad is not None:
-                share = local(parameter.grad)
-                copies = self.everyone.size // _parts(parameter)
-                stored.setdefault((share.device, copies), []).append(share)
-        return stored
+                gradients.all_reduce(self.comm, bundle)
 
 
 def place_gradients(leaf: Tensor) -> None:

@@ -1,63 +1,112 @@
 """What one engine's function may do to other engines' models, as a GAN's or a student's does.
 
-Engines share no settings and no state. But a sharded model needs every process, and BatchNorm
-needs combining, whichever engine's function runs it; so the models are listed, weakly, here.
+Engines share no settings and no state. But a sharded model needs every rank, whichever engine's
+function runs it. So each call of a user's function has a `ForwardContext`, which the sharded models
+find here, and enter before their first collective.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any, Protocol
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakSet
 
 from torch import nn
 
+from paceline.group import OutOfStepError
 from paceline.group.communicator import Communicator
+from paceline.group.monitor.diagnosis import processes
+from paceline.model.buffers import SavedBuffers
+from paceline.tensors.device import to_device
 from paceline.tensors.rng import derive_seed
+
+NO_BATCH: Any = object()
+_ASKING = "a microbatch that some processes lack"
 
 
 class Sharded(Protocol):
-    """A model that communicates as it runs."""
+    """A model whose forward pass has collectives."""
 
     def release(self) -> None:
-        """The batch is done with, its backward pass included: drop what was gathered for it."""
-
-
-@dataclass(slots=True)
-class ForwardContext:
-    """One call of a user's function, on one batch."""
-
-    owner: Any  # The backend of the engine that makes the call.
-    announce: Callable[[bool], object] | None = None  # Tells idle processes whether to join.
-    sharded: list[Sharded] = field(default_factory=list)
+        """The microbatch is done with, its backward pass included: drop what was gathered."""
 
 
 class ModelRegistry:
     def __init__(self) -> None:
         self.models: WeakSet[nn.Module] = WeakSet()
-        # Objects die at different times on different processes. So whatever decides that a
-        # message is sent only ever grows: these counts, and the flag.
-        self.norm_layers: dict[str, WeakKeyDictionary[nn.Module, int]] = {}
-        self.norm_layers_ever: dict[str, int] = {}
+        # It decides whether messages are sent, and models die at different times on different
+        # ranks. So it never goes back to False.
         self.has_sharded = False
-        self.visit: ForwardContext | None = None
-        self.trace = 0  # A hash of the sharded units that have run, in order, in this call.
-
-    def note(self, unit: object) -> None:
-        """Add to `trace`, which the processes compare at the end of the call."""
-        self.trace = derive_seed(self.trace, unit) >> 40
-
-    def join(self, model: Sharded) -> bool:
-        """Call before a sharded model first communicates. False outside any engine's function."""
-        visit = self.visit
-        if visit is None:
-            return False
-        if visit.announce is not None:
-            announce, visit.announce = visit.announce, None
-            announce(True)
-        if model not in visit.sharded:
-            visit.sharded.append(model)
-        return True
+        self.current: ForwardContext | None = None
 
 
 def registry_of(comm: Communicator) -> ModelRegistry:
     return comm.context.attachment(ModelRegistry)
+
+
+class ForwardContext:
+    """One call of a user's function. It is current inside `with`, and ends with `close`.
+
+    Where some ranks of `comm` are idle (`uneven`), they wait to hear whether the function runs a
+    sharded model. If it does, they get a dummy batch, so that they can join its collectives.
+
+    Attributes:
+        batch: `NO_BATCH` on an idle rank, unless it has received a dummy.
+        sharded: the sharded models that the function has run.
+        trace: a hash of the order in which their units ran, for the ranks to compare.
+    """
+
+    def __init__(self, comm: Communicator, batch: Any, uneven: bool) -> None:
+        self.batch = batch
+        self.is_idle = batch is NO_BATCH
+        self.sharded: list[Sharded] = []
+        self.trace = 0
+        self._comm = comm
+        self._registry = registry_of(comm)
+        self._outer = self._registry.current
+        self._idle_ranks_wait = uneven and self._registry.has_sharded
+        self._buffers: SavedBuffers | None = None
+
+    def __enter__(self) -> None:
+        self._registry.current = self
+
+    def __exit__(self, *_: object) -> None:
+        self._registry.current = self._outer
+
+    def enter(self, model: Sharded) -> None:
+        self.settle_idle_ranks(runs_sharded=True)
+        if model not in self.sharded:
+            self.sharded.append(model)
+
+    def note(self, unit: object) -> None:
+        self.trace = extend_trace(self.trace, unit)
+
+    def settle_idle_ranks(self, runs_sharded: bool | None) -> None:
+        """Busy ranks say whether they run a sharded model, and idle ones None. It acts once."""
+        if not self._idle_ranks_wait:
+            return
+        self._idle_ranks_wait = False
+        answers = self._comm.all_gather(_ASKING, runs_sharded)
+        if True not in answers:
+            return
+        if False in answers:
+            without = processes(rank for rank, answer in enumerate(answers) if answer is False)
+            raise OutOfStepError(
+                f"{without} did not run a sharded model that others ran for their batches. "
+                "Within one call, a sharded model must run equally often on all processes."
+            )
+        # Not one of the rank's own earlier batches: a copy takes the same path through the model.
+        dummy = self._comm.broadcast(_ASKING, self.batch, answers.index(True))
+        if self.is_idle:
+            self.batch = to_device(dummy, self._comm.device)
+            self._buffers = SavedBuffers(self._registry.models)
+
+    def close(self) -> None:
+        """Undo what a dummy batch did to buffers, and free what was gathered. It acts once."""
+        buffers, models, self._buffers, self.sharded = self._buffers, self.sharded, None, []
+        if buffers is not None:
+            buffers.restore()
+        for model in models:
+            if self._outer is None or model not in self._outer.sharded:
+                model.release()
+
+
+def extend_trace(trace: int, event: object) -> int:
+    return derive_seed(trace, event) >> 40

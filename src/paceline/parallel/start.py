@@ -1,10 +1,9 @@
 """Checking a model and its settings, and choosing the back end, once."""
 
-from typing import Any, get_args
+from typing import get_args
 
 from torch import nn
 
-from paceline.group.group import comm_of
 from paceline.model.meta_init import MetaInit, compute_unsaved
 from paceline.model.placement import refuse_differences
 from paceline.model.precision import check_master_weights, check_precision
@@ -14,9 +13,9 @@ from paceline.parallel.backend import Backend, Setup
 from paceline.tensors.sharded import is_dtensor
 
 
-def start_backend(strategy: Strategy, setup: Setup, **also_agreed: Any) -> Backend:
-    """Every member calls it. `also_agreed` are further settings that must be alike on all."""
-    comm, model = comm_of(setup.everyone), setup.model
+def start_backend(strategy: Strategy, setup: Setup) -> Backend:
+    """Every rank calls it."""
+    comm, model = setup.axes.world, setup.model
     if not isinstance(strategy, Strategy):
         kinds = ", ".join(f"paceline.{kind.__name__}(...)" for kind in get_args(Strategy))
         raise TypeError(f"strategy={strategy!r}: pass one of {kinds}.")
@@ -32,7 +31,7 @@ def start_backend(strategy: Strategy, setup: Setup, **also_agreed: Any) -> Backe
             )
     if not isinstance(setup.compile, bool):
         raise TypeError(f"compile={setup.compile!r}: pass True or False.")
-    check_precision(setup.precision, setup.group.device)
+    check_precision(setup.precision, comm.device)
     check_optimizers(model, setup.optimizers)
     if setup.optimizers:
         check_master_weights(setup.precision, model)
@@ -41,12 +40,13 @@ def start_backend(strategy: Strategy, setup: Setup, **also_agreed: Any) -> Backe
         "precision": setup.precision,
         "compile": setup.compile,
         "optimizer": [type(optimizer).__name__ for optimizer in setup.optimizers],
+        "clip_norm": setup.clip_norm,
     }
-    refuse_differences(comm, model, settings | also_agreed)
+    refuse_differences(comm, model, settings)
     compute_unsaved(model, setup.optimizers)
     meta_init = MetaInit(model)
     backend = strategy._backend(setup)
-    backend.meta_init = meta_init
+    backend.state.meta_init = meta_init
     meta_init.watch()
     backend.registry.models.add(model)
     return backend

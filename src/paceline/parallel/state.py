@@ -1,18 +1,83 @@
-"""What DeepSpeed and Megatron share: plain tensors that are parts of larger parameters."""
+"""A back end's state, under the plain model's names, however it is spread over the ranks."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from paceline.group.communicator import Communicator
-from paceline.optim.state import check_groups, load_named_state, named_state
-from paceline.parallel.backend import Backend
-from paceline.tensors.sharded import ShardedValue, parts_of
+from paceline.model.loading import Unmatched, load_weights
+from paceline.model.meta_init import MetaInit
+from paceline.optim.state import check_groups, load_named_state, named_state, plan_state
+from paceline.tensors.sharded import ShardedValue, is_dtensor, parts_of
 
 # torch's optimizers keep one of these for a parameter, not one for each element.
 _COUNTERS = ("step", "mu_product", "eta", "mu")
+
+
+class BackendState:
+    """For parameters that are whole, or DTensors.
+
+    Attributes:
+        meta_init: what was built on the meta device and has no values yet.
+    """
+
+    meta_init: MetaInit
+
+    def __init__(self, model: nn.Module, optimizers: list[Optimizer], world: Communicator) -> None:
+        self.model = model
+        self.optimizers = optimizers
+        self.world = world
+
+    def shapes(self) -> list[tuple[int, ...]]:
+        """Of the whole model's parameters."""
+        return [tuple(parameter.shape) for parameter in self.model.parameters()]
+
+    @torch.no_grad()
+    def weights(self) -> dict[str, Any]:
+        """A CPU copy on the main process, gathered a tensor at a time. Tied weights stay tied."""
+        self.world.barrier("weights")
+        whole, copies, is_main = {}, {}, self.world.rank == 0
+        with self.world.tracked("weights"):
+            for key, value in self.model.state_dict(keep_vars=True).items():
+                if isinstance(value, Tensor) and id(value) not in copies:
+                    full = self._whole(value).detach()
+                    copies[id(value)] = full.to("cpu", copy=True) if is_main else None
+                whole[key] = copies.get(id(value), value)
+        return whole if is_main else {}
+
+    def load_weights(self, path: str | os.PathLike[str], strict: bool) -> Unmatched:
+        state = self.model_state()
+        unmatched = load_weights(self.world, self.model, state, path, strict)
+        self.load_model_state(state)
+        self.meta_init.filled(but=set(unmatched.missing_keys))
+        return unmatched
+
+    def model_state(self) -> dict[str, Any]:
+        """The live tensors, for a checkpoint to read or fill."""
+        return self.model.state_dict()
+
+    def load_model_state(self, state: dict[str, Any]) -> None:
+        self.model.load_state_dict(state)
+
+    def optimizer_states(self) -> list[dict[str, Any]]:
+        return [named_state(self.model, optimizer) for optimizer in self.optimizers]
+
+    def plan_optimizer_states(self, saved: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """`saved`, with tensors to fill in place of its meta tensors. It changes nothing."""
+        return [plan_state(self.model, *pair) for pair in zip(self.optimizers, saved, strict=True)]
+
+    def load_optimizer_states(self, states: list[dict[str, Any]]) -> None:
+        for optimizer, state in zip(self.optimizers, states, strict=True):
+            load_named_state(self.model, optimizer, state)
+
+    def _whole(self, tensor: Any) -> Tensor:
+        # NCCL cannot gather a shard from the CPU.
+        whole: Tensor = tensor.to(self.world.device).full_tensor() if is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
+        return whole
 
 
 class Part(Protocol):
@@ -31,34 +96,23 @@ class Part(Protocol):
         """This part of `whole`."""
 
 
-class Parted(Backend):
-    """Saves, loads and joins the parts by parameter name, as whole tensors.
+class LocalShardState(BackendState):
+    """For plain tensors that are parts of larger parameters, as under DeepSpeed and Megatron.
 
-    Attributes:
-        parts: by the model's own parameter. Any other is whole on every process.
-        holders: the processes that hold each element of those once.
+    Args:
+        parts: by the model's own parameter. Any other is whole on every rank.
+        holders: the ranks that hold each element of those once.
     """
 
-    parts: Mapping[Tensor, Part]
-    holders: Communicator
+    def __init__(
+        self, plain: BackendState, parts: Mapping[Tensor, Part], holders: Communicator
+    ) -> None:
+        super().__init__(plain.model, plain.optimizers, plain.world)
+        self.parts = parts
+        self._holders = holders
 
     def shapes(self) -> list[tuple[int, ...]]:
         return [tuple(self.parts.get(p, p).shape) for p in self.model.parameters()]
-
-    @torch.no_grad()
-    def weights(self) -> dict[str, Any]:
-        self.everyone.barrier("weights")
-        whole, copies, is_main = {}, {}, self.everyone.rank == 0
-        with self.everyone.tracked("weights"):
-            for key, value in self.model.state_dict(keep_vars=True).items():
-                if not isinstance(value, Tensor):
-                    whole[key] = value
-                    continue
-                if value not in copies:
-                    joined = self._joined(value).detach()
-                    copies[value] = joined.to("cpu", copy=True) if is_main else None
-                whole[key] = copies[value]
-        return whole if is_main else {}
 
     def model_state(self) -> dict[str, Any]:
         held = {parameter: _Held(part, part.local) for parameter, part in self.parts.items()}
@@ -115,15 +169,15 @@ class Parted(Backend):
                 changed[name] = {key: change(part, key, v) for key, v in changed[name].items()}
         return state | {"state": changed}
 
-    def _joined(self, tensor: Tensor) -> Tensor:
+    def _whole(self, tensor: Tensor) -> Tensor:
         if tensor not in self.parts:
             return tensor
         part = self.parts[tensor]
-        whole = part.local.new_zeros(part.shape, device=self.device)
+        whole = part.local.new_zeros(part.shape, device=self.world.device)
         for values, place in parts_of(part.sharded(part.local)):
             whole[place] = values
-        if self.holders.size > 1:
-            self.holders.tensors.all_reduce(whole.view(-1))
+        if self._holders.size > 1:
+            self._holders.tensors.all_reduce(whole.view(-1))
         return whole
 
 
@@ -162,23 +216,3 @@ def _by_element(key: str, value: Any, shape: torch.Size) -> bool:
     return (
         key not in _COUNTERS and isinstance(value, Tensor | ShardedValue) and value.shape == shape
     )
-
-
-@torch.no_grad()
-def whole_weights(model: nn.Module, comm: Communicator) -> dict[str, Any]:
-    """A CPU copy on the main process, gathered a tensor at a time. Tied weights stay tied."""
-    comm.barrier("weights")
-    whole: dict[str, Any] = {}
-    copies: dict[int, Any] = {}
-    with comm.tracked("weights"):
-        for key, value in model.state_dict(keep_vars=True).items():
-            if not isinstance(value, Tensor):
-                whole[key] = value
-                continue
-            if id(value) not in copies:
-                full = value
-                if hasattr(value, "full_tensor"):  # NCCL cannot gather a shard from the CPU.
-                    full = value.to(comm.device).full_tensor()  # type: ignore[attr-defined]
-                copies[id(value)] = full.detach().to("cpu", copy=True) if comm.rank == 0 else None
-            whole[key] = copies[id(value)]
-    return whole if comm.rank == 0 else {}

@@ -73,3 +73,7 @@ def scalar_tensor(number: Number) -> Tensor:
     if isinstance(number, Tensor):
         return number
     return torch.tensor(number, dtype=torch.float64, device="cpu")
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64

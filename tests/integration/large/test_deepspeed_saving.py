@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_model
 
 import paceline
 from paceline.cli import export
+from paceline.group.group import comm_of
 from paceline.parallel.deepspeed.library import connect
 from tests.conformance import Run, batches_of, reference, resuming
 from tests.harness import distributed, run
@@ -79,7 +80,7 @@ def test_load_weights(world, stage, built, tmp_path):
         save_model(plain, path)
     world.barrier()
     partitioning = functools.partial(
-        connect(world).zero.Init, dtype=torch.float32, mem_efficient_linear=False
+        connect(comm_of(world)).zero.Init, dtype=torch.float32, mem_efficient_linear=False
     )
     with partitioning() if built == "zero.Init" else torch.device(built):
         model = Tagger()

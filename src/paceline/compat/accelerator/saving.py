@@ -38,7 +38,7 @@ class Saving(Core):
             return deepspeed_engine.weights(model)
         if isinstance(reduction := reduction_of(model), Shards):
             loops.together()
-            return reduction.backend.weights()
+            return reduction.backend.state.weights()
         return (extract_model_from_parallel(model) if unwrap else model).state_dict()
 
     def save_model(

@@ -16,6 +16,7 @@ from paceline.compat.data import loops
 from paceline.compat.settings import AutocastKwargs
 from paceline.compat.shim.unsupported import refusal
 from paceline.optim import gradients
+from paceline.optim.grad_norm import cpu_norm
 from paceline.tensors.sharded import is_dtensor
 
 
@@ -110,7 +111,7 @@ class Training(Preparing):
         if norm_type != 2 or not found or not all(gradient.is_cpu for gradient in found):
             return torch.nn.utils.clip_grad_norm_(chosen, max_norm, norm_type)
         stored = gradients.of(chosen)
-        size = float(gradients.norm(stored, found[0].device))
+        size = cpu_norm(stored)
         if not size + 1e-6 <= max_norm:
             gradients.scale(stored, max_norm / (size + 1e-6))
         return torch.tensor(size, dtype=found[0].real.dtype)

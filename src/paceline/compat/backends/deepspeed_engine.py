@@ -58,12 +58,12 @@ def start(accelerator: "Core", objects: list[Any]) -> Started:
             config["zero_optimization"] = {"stage": 0}
     if unfilled := list(_auto_keys(config)):
         raise ValueError(f'The DeepSpeed config has "auto" for {unfilled}. Give these values.')
-    comm, world = loops.together(), loops.world()
-    deepspeed = connect(world)
+    comm = loops.together()
+    deepspeed = connect(comm)
     if plugin.transformer_moe_cls_names:
         names = plugin.transformer_moe_cls_names.split(",")
         deepspeed.utils.set_z3_leaf_modules(model, [name.strip() for name in names])
-    with comm.tracked("DeepSpeed's start"), device_named(world.device):
+    with comm.tracked("DeepSpeed's start"), device_named(comm.device):
         engine, inner, _, schedule = deepspeed.initialize(model=model, config=config, **arguments)
     if plugin.zero_stage == 3:
         fetch_idle_before(model)

@@ -33,7 +33,7 @@ from paceline.model.placement import broadcast_from_main
 from paceline.model.precision import COMPUTE_DTYPES
 from paceline.optim.optimizers import parameters_of
 from paceline.parallel import DDP, FSDP, Strategy
-from paceline.parallel.backend import Backend, Setup
+from paceline.parallel.backend import Axes, Backend, Setup
 from paceline.parallel.start import start_backend
 from paceline.tensors.sharded import is_dtensor
 
@@ -71,9 +71,8 @@ def start(strategy: Strategy, model: nn.Module, precision: str, *, alone: bool =
     """The optimizers stay the script's to step, so the back end gets none."""
     world = loops.world()
     chosen: Any = None if precision == "no" else precision
-    setup = Setup(
-        group=world.alone if alone else world, model=model, optimizers=[], precision=chosen
-    )
+    axes = Axes.of(world.alone if alone else world)
+    setup = Setup(axes=axes, model=model, optimizers=[], precision=chosen)
     if not isinstance(strategy, FSDP):
         _refuse_empty("meta" in _device_kinds(model))
     if not alone:

@@ -17,7 +17,8 @@ from paceline._torch import autograd
 from paceline._torch.compile import eager
 from paceline.compat.data import loops
 from paceline.compat.utils.structures import leaves
-from paceline.model.placement import broadcast_from_main, saved_buffers
+from paceline.model.placement import broadcast_from_main, persistent_buffers
+from paceline.model.precision import autocast
 from paceline.optim import gradients
 from paceline.parallel.backend import Backend
 from paceline.tensors.nested import named_fields
@@ -154,7 +155,7 @@ class Replicas(Reduction):
         for parameter in held:
             parameter.grad = None
         frozen_since = [p for p in self._owed if not p.requires_grad]
-        with _thawed(frozen_since):
+        with gradients.requiring_grad(frozen_since, True):
             backend.begin()
             summed = backend.trainable()
         for parameter in summed:
@@ -164,7 +165,7 @@ class Replicas(Reduction):
                 yield
             pairs = zip(backend.used(), backend.parameters, strict=True)
             used = [reached or parameter in held for reached, parameter in pairs]
-            with _thawed(frozen_since):
+            with gradients.requiring_grad(frozen_since, True):
                 self._finish(1 / backend.comm.size if self.lends_buckets else 1, used)
             if not self.lends_buckets:
                 _copy_out(summed, 1 / backend.comm.size, held)
@@ -172,7 +173,9 @@ class Replicas(Reduction):
             for parameter in held.keys() - summed:  # Frozen, with an average from before.
                 parameter.grad = held[parameter]
         self._has_unsynced, self._owed = False, frozenset()
-        if self.broadcasts_buffers and (buffers := [b for _, b in saved_buffers(backend.model)]):
+        if self.broadcasts_buffers and (
+            buffers := [b for _, b in persistent_buffers(backend.model)]
+        ):
             with backend.comm.tracked("the sending of the main process's buffers"):
                 broadcast_from_main(backend.comm, buffers)
 
@@ -183,7 +186,8 @@ class Shards(Reduction):
         # The root gathers large weights in half precision only if it is opened under autocast.
         opening = contextlib.ExitStack()
         backend.model.register_forward_pre_hook(
-            _eagerly(lambda: opening.enter_context(backend.autocast())), prepend=True
+            _eagerly(lambda: opening.enter_context(autocast(backend.precision, backend.device))),
+            prepend=True,
         )
         backend.model.register_forward_pre_hook(_eagerly(opening.close))
         for module in backend.model.modules():
@@ -202,17 +206,6 @@ class Shards(Reduction):
             yield
         if self.syncs:
             self._finish(1 / count, backend.used())
-
-
-@contextlib.contextmanager
-def _thawed(parameters: list[Tensor]) -> Iterator[None]:
-    for parameter in parameters:
-        parameter.requires_grad_(True)
-    try:
-        yield
-    finally:
-        for parameter in parameters:
-            parameter.requires_grad_(False)
 
 
 @torch.no_grad()

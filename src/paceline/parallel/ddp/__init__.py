@@ -61,7 +61,7 @@ class DDP:
             from paceline.parallel.tensor.backend import TensorParallelBackend
 
             return TensorParallelBackend(setup, layers, self.bucket_mb * 2**20)
-        if setup.group.size == 1:
+        if setup.axes.gradient.size == 1:
             return LocalBackend(setup)
         kind = ShardedOptimizerBackend if self.shard_optimizer else DDPBackend
         return kind(setup, self)

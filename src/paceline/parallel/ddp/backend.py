@@ -1,29 +1,29 @@
 """DDP's back end."""
 
-import math
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from paceline.group.transport.base import AllReduceBuffer
 from paceline.model.placement import broadcast_weights, place
-from paceline.optim import gradients
-from paceline.optim.optimizers import prefer_fused, sparse_parameters
-from paceline.parallel.backend import Backend, Setup, accelerate
+from paceline.optim.grad_norm import LocalGradients
+from paceline.optim.optimizers import sparse_parameters
+from paceline.parallel.backend import Backend, Setup, apply_float8_and_compile
 from paceline.parallel.ddp.compression import allocate_compressed
 from paceline.parallel.ddp.reducer import Reducer
-from paceline.tensors.device import Number
 
 if TYPE_CHECKING:
     from paceline.parallel.ddp import DDP
 
 
 class DDPBackend(Backend):
+    reuses_gradient_memory = True  # The buckets.
+
     def __init__(self, setup: Setup, strategy: "DDP") -> None:
         super().__init__(setup)
-        accelerate(setup)
+        apply_float8_and_compile(setup)
         self.sync_each_batch = strategy.sync_each_batch
         self._bucket_bytes = strategy.bucket_mb * 2**20
         self._compression = strategy.compression
@@ -34,9 +34,7 @@ class DDPBackend(Backend):
         )
         place(setup.model, setup.optimizers, self.device)
         broadcast_weights(self.comm, setup.model)
-        self.parameters = list(setup.model.parameters())
-        for optimizer in setup.optimizers:
-            prefer_fused(optimizer, setup.model)
+        self.take_parameters()
         self._sparse = {id(parameter) for parameter in sparse_parameters(setup.model)}
         # Made at the first backward, so that a model that is only run holds no gradient memory.
         self._reducer = Reducer(self.comm, [], self._bucket_bytes, self._allocate)
@@ -45,8 +43,6 @@ class DDPBackend(Backend):
 
     def begin(self) -> None:
         super().begin()
-        if self._earlier is not None:  # They may lie in the buckets, which are about to be reused.
-            self._earlier = [None if old is None else old.clone() for old in self._earlier]
         bucketed = [p.requires_grad and id(p) not in self._sparse for p in self.parameters]
         if bucketed != self._bucketed:
             chosen = [p for p, wanted in zip(self.parameters, bucketed, strict=True) if wanted]
@@ -58,9 +54,7 @@ class DDPBackend(Backend):
         self._reducer.begin()
 
     def reducing(self, sync: bool) -> AbstractContextManager[object]:
-        # Beside a sharded model's collectives, ours would fall in another order on each process.
-        visit = self.registry.visit
-        return self._reducer.reducing(sync, overlap=visit is None or not visit.sharded)
+        return self._reducer.reducing(sync, self.may_overlap)
 
     def wait(self) -> None:
         self._reducer.wait()
@@ -77,29 +71,16 @@ class DDPBackend(Backend):
         reached = self._reducer.reached
         return [id(parameter) in reached for parameter in self.parameters]
 
-    def grad_norm(self) -> Number:
-        # The user may have edited gradients since they were summed, and not alike on all.
-        mine = gradients.norm(self._stored(), self.device)
-        if isinstance(mine, Tensor):
-            largest = mine.nan_to_num(math.inf, math.inf)
-        else:
-            largest = torch.tensor(math.inf if math.isnan(mine) else mine, dtype=torch.float64)
-        self.comm.tensors.all_reduce(largest, "max")
-        return largest if isinstance(mine, Tensor) else largest.item()
-
-    def scale_gradients(self, factor: Number) -> None:
-        gradients.scale(self._stored(), factor)
+    def local_gradients(self) -> list[LocalGradients]:
+        buckets = self._reducer.buckets
+        if self._sparse or not all(bucket.holds_all() for bucket in buckets):
+            return super().local_gradients()
+        return [LocalGradients([bucket.buffer.tensor for bucket in buckets], self.axes.world.size)]
 
     def _allocate(self, count: int, dtype: torch.dtype) -> AllReduceBuffer:
         if self._compression is None:
             return self.comm.tensors.allocate(count, dtype)
         return allocate_compressed(self.comm.tensors, self._compression, count, dtype)
-
-    def _stored(self) -> list[Tensor]:
-        buckets = self._reducer.buckets
-        if self._sparse or not all(bucket.holds_all() for bucket in buckets):
-            return gradients.of(self.parameters)
-        return [bucket.buffer.tensor for bucket in buckets]
 
     def _sum_sparse(self, parameter: nn.Parameter) -> None:
         mine = parameter.grad

@@ -20,6 +20,7 @@ from paceline.parallel.backend import Setup
 from paceline.parallel.ddp.backend import DDPBackend
 from paceline.parallel.ddp.buckets import fill_buckets
 from paceline.parallel.ddp.shares import SavedShare, Share, exchange
+from paceline.parallel.state import BackendState
 from paceline.tensors.device import Number
 from paceline.tensors.sharded import ShardedValue
 
@@ -46,6 +47,7 @@ class ShardedOptimizerBackend(DDPBackend):
             OptimizerSharding(self.comm, optimizer, self._sparse, self._bucket_bytes)
             for optimizer in self.optimizers
         ]
+        self.state = _ShardedOptimizerState(self.state, self._shardings)
 
     def update(self, clip_factor: Number | None, skip: Tensor | None = None) -> None:
         try:
@@ -53,6 +55,12 @@ class ShardedOptimizerBackend(DDPBackend):
         finally:
             for sharding in self._shardings:
                 sharding.put_back()
+
+
+class _ShardedOptimizerState(BackendState):
+    def __init__(self, plain: BackendState, shardings: list["OptimizerSharding"]) -> None:
+        super().__init__(plain.model, plain.optimizers, plain.world)
+        self._shardings = shardings
 
     def plan_optimizer_states(self, saved: list[dict[str, Any]]) -> list[dict[str, Any]]:
         pairs = zip(self._shardings, saved, strict=True)

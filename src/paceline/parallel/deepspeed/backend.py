@@ -5,7 +5,8 @@ one reaches other engines' models, and the other needs the step's weight before 
 updates parameters that got no gradient. The user's optimizers step on fragments instead.
 """
 
-from abc import abstractmethod
+import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,11 +17,13 @@ from torch.optim import Optimizer
 from paceline.model.meta_init import allocate
 from paceline.model.placement import broadcast_weights
 from paceline.optim import gradients
+from paceline.optim.grad_norm import LocalGradients
 from paceline.optim.optimizers import prefer_fused
-from paceline.parallel.backend import Setup
+from paceline.parallel.backend import Backend, Setup
 from paceline.parallel.deepspeed.config import weights_dtype
-from paceline.parallel.deepspeed.library import Holder, initialize, is_partitioned
-from paceline.parallel.state import Parted, Renamed, own_state
+from paceline.parallel.deepspeed.library import initialize, is_partitioned
+from paceline.parallel.root import Holder
+from paceline.parallel.state import LocalShardState, Renamed, own_state
 from paceline.tensors.device import Number
 from paceline.tensors.sharded import ShardedValue
 
@@ -39,10 +42,10 @@ class Fragment(NamedTuple):
         return whole.reshape(-1)[self.start : self.start + len(self.local)]
 
 
-class ZeroBackend(Parted):
+class ZeroBackend(Backend, ABC):
     """`parameters` are float32 fragments, whose `.grad` is this process's part of the gradient."""
 
-    parts: dict[Tensor, Fragment]
+    reuses_gradient_memory = True
 
     def __init__(self, setup: Setup, config: dict[str, Any]) -> None:
         super().__init__(setup)
@@ -58,11 +61,10 @@ class ZeroBackend(Parted):
         self._dtypes: dict[Tensor, torch.dtype] = {p: p.dtype for p in model.parameters()}
         self._trained = [p for p in model.parameters() if p.requires_grad and setup.optimizers]
         self._frozen = set(model.parameters()) - set(self._trained)
-        self._reached: set[Tensor] = set()
+        self._reached: set[int] = set()  # The ids of the parameters used here since `begin`.
         with self.comm.tracked("DeepSpeed's start"):
-            self._engine = initialize(setup.group, Holder(model), config, self._trained)
+            self._engine = initialize(setup.axes.gradient, Holder(model), config, self._trained)
         self._zero = self._engine.optimizer
-        self.holders = self.comm
         self.parts = {
             parameter: fragment._replace(
                 local=nn.Parameter(fragment.local, parameter not in self._frozen)
@@ -76,6 +78,7 @@ class ZeroBackend(Parted):
         self.parameters = list(self._renamed.parameters())
         self._groups = 0
         self._adopt_new_groups()
+        self.state = _ZeroState(self)
 
     @abstractmethod
     def _find_fragments(self) -> dict[Tensor, Fragment]:
@@ -102,8 +105,6 @@ class ZeroBackend(Parted):
                 "its gradient. Build the Engine with it trainable, and freeze it afterwards."
             )
         super().begin()
-        if self._earlier is not None:
-            self._earlier = [None if old is None else old.clone() for old in self._earlier]
         self._forget_gradients()
         self._reached.clear()
 
@@ -112,7 +113,7 @@ class ZeroBackend(Parted):
             self.parts[parameter].local.grad = gradient
 
     def used(self) -> list[bool]:
-        return [parameter in self._reached for parameter in self._dtypes]
+        return [id(parameter) in self._reached for parameter in self._dtypes]
 
     def finish(self, factor: Number, used: Callable[[], list[bool]]) -> None:
         super().finish(factor * self.comm.size, used)
@@ -121,13 +122,8 @@ class ZeroBackend(Parted):
         self._forget_gradients()
         super().abandon()
 
-    def grad_norm(self) -> Number:
-        where = self.parts[self._trained[0]].local.device
-        mine = gradients.squared_norm(gradients.of(self.parameters), where)
-        total = torch.as_tensor(mine, dtype=torch.float64, device=self.device)
-        if self.comm.size > 1:
-            self.comm.tensors.all_reduce(total)
-        return total.sqrt() if isinstance(mine, Tensor) else total.sqrt().item()
+    def local_gradients(self) -> list[LocalGradients]:
+        return [LocalGradients(gradients.of(self.parameters), 1)]
 
     def update(self, clip_factor: Number | None, skip: Tensor | None = None) -> None:
         self._adopt_new_groups()
@@ -136,18 +132,6 @@ class ZeroBackend(Parted):
 
     def trainable(self) -> list[Tensor]:
         return [parameter for parameter in self._trained if parameter.requires_grad]
-
-    def load_model_state(self, state: dict[str, Any]) -> None:
-        super().load_model_state(state)
-        with self.comm.tracked("the loading of weights"):
-            self._publish()
-
-    def _stepped(self) -> nn.Module:
-        self._adopt_new_groups()
-        return self._renamed
-
-    def _joined(self, tensor: Tensor) -> Tensor:
-        return super()._joined(tensor).to(self._dtypes.get(tensor, tensor.dtype))
 
     def _own(self, parameter: Tensor) -> Tensor:
         return self.parts[parameter].local if parameter in self.parts else parameter
@@ -168,3 +152,22 @@ class ZeroBackend(Parted):
                     for key, value in optimizer.state.pop(parameter, {}).items():
                         optimizer.state[part.local][key] = own_state(part, key, value)
         prefer_fused(optimizer, self._renamed)
+
+
+class _ZeroState(LocalShardState):
+    def __init__(self, backend: ZeroBackend) -> None:
+        super().__init__(backend.state, backend.parts, backend.comm)
+        self._backend = weakref.proxy(backend)  # So that a dropped Engine is freed at once.
+
+    def load_model_state(self, state: dict[str, Any]) -> None:
+        super().load_model_state(state)
+        with self.world.tracked("the loading of weights"):
+            self._backend._publish()
+
+    def _stepped(self) -> nn.Module:
+        self._backend._adopt_new_groups()
+        renamed: nn.Module = self._backend._renamed
+        return renamed
+
+    def _whole(self, tensor: Tensor) -> Tensor:
+        return super()._whole(tensor).to(self._backend._dtypes.get(tensor, tensor.dtype))

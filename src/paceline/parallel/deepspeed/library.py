@@ -12,22 +12,15 @@ import torch
 from torch import nn
 
 from paceline.extras import require
-from paceline.group import Group
+from paceline.group.communicator import Communicator
 from paceline.model.placement import place
 from paceline.parallel.deepspeed.config import ZERO, stage_of, weights_dtype
+from paceline.parallel.root import Holder
 
 
-class Holder(nn.Module):
-    """DeepSpeed's root, so that any method of the model may be used while the root is open."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-
-def connect(group: Group) -> ModuleType:
-    """The `deepspeed` package, on `group`'s device and torch's default process group."""
-    kind = group.device.type
+def connect(comm: Communicator) -> ModuleType:
+    """The `deepspeed` package, on `comm`'s device and torch's default process group."""
+    kind = comm.device.type
     with _variables(DS_ACCELERATOR=kind):
         deepspeed = require("deepspeed", extra="deepspeed")
         chosen = deepspeed.get_accelerator().device_name()
@@ -36,7 +29,7 @@ def connect(group: Group) -> ModuleType:
             f"DeepSpeed was imported earlier and chose {chosen}, but this process uses {kind}. "
             f"Set DS_ACCELERATOR={kind}."
         )
-    _ = group.process_group  # Under a plain `python`, this starts it.
+    _ = comm.process_group  # Under a plain `python`, this starts it.
     # Or its first start on a CPU compiles an all-reduce for over a minute.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed(auto_mpi_discovery=False)
@@ -46,17 +39,19 @@ def connect(group: Group) -> ModuleType:
     return deepspeed
 
 
-def initialize(group: Group, holder: Holder, config: dict[str, Any], trained: list[Any]) -> Any:
+def initialize(
+    comm: Communicator, holder: Holder, config: dict[str, Any], trained: list[Any]
+) -> Any:
     """DeepSpeed's engine. Its optimizer holds `trained` to be laid out, and is never stepped."""
-    deepspeed, dtype = connect(group), weights_dtype(config)
-    with device_named(group.device):
+    deepspeed, dtype = connect(comm), weights_dtype(config)
+    with device_named(comm.device):
         if stage_of(config) == 3:  # A tensor at a time: the whole may not fit on the device.
             for parameter in holder.parameters():
                 if parameter.is_floating_point() and not is_partitioned(parameter):
                     vars(parameter)["_ds_zero_init_dtype"] = dtype
             config = _with_linears_of_its_own(holder, config)
             deepspeed.zero.Init(module=holder, config_dict_or_path=config, dtype=dtype)
-        place(holder, [], group.device)
+        place(holder, [], comm.device)
         optimizer = torch.optim.Adam(trained) if trained else None
         return deepspeed.initialize(model=holder, optimizer=optimizer, config=config)[0]
 

@@ -6,10 +6,9 @@ import torch
 from torch.optim import Optimizer
 
 from paceline._torch.modules import NormWithStatistics
-from paceline.group.group import comm_of
 from paceline.model.precision import FLOAT8
 from paceline.optim.optimizers import sparse_parameters, works_by_element
-from paceline.parallel.backend import Backend, Setup, accelerate
+from paceline.parallel.backend import Backend, Setup, apply_float8_and_compile
 from paceline.parallel.ddp import DDP
 from paceline.parallel.deepspeed.config import settled, stage_of, weights_dtype
 from paceline.parallel.deepspeed.library import connect, device_named, is_partitioned
@@ -26,22 +25,22 @@ def start(setup: Setup, given: dict[str, Any]) -> Backend:
     if not config.get("zero_allow_untested_optimizer"):
         for optimizer in setup.optimizers:
             _check_optimizer(optimizer)
-    if len(set(comm_of(setup.group).all_gather("Engine", repr(config)))) > 1:
+    if len(set(setup.axes.gradient.all_gather("Engine", repr(config)))) > 1:
         raise ValueError("The DeepSpeed config differs between processes. Give them the same.")
     if stage < 3 and not setup.optimizers:  # These stages shard only what an optimizer needs.
         return DDP()._backend(setup)
     _check_with_deepspeed(setup, config)
-    accelerate(setup)
+    apply_float8_and_compile(setup)
     return (Zero3Backend if stage == 3 else Zero12Backend)(setup, config)
 
 
 def _check_processes(setup: Setup) -> None:
-    if setup.tensor_size > 1:
+    if setup.axes.tensor.size > 1:
         raise ValueError(
-            f"DeepSpeed does not split layers, but the grid has tensor={setup.tensor_size}. "
+            f"DeepSpeed does not split layers, but the grid has tensor={setup.axes.tensor.size}. "
             "Pass the world, or use DDP, FSDP or Megatron."
         )
-    size, whole = setup.group.size, comm_of(setup.group).context.size
+    size, whole = setup.axes.gradient.size, setup.axes.gradient.context.size
     if size != whole:
         raise ValueError(
             f"DeepSpeed works over all {whole} processes of the job, but this group has {size}. "
@@ -91,15 +90,15 @@ def _check_optimizer(optimizer: Optimizer) -> None:
 
 
 def _check_with_deepspeed(setup: Setup, config: dict[str, Any]) -> None:
-    deepspeed, dtype = connect(setup.group), weights_dtype(config)
+    deepspeed, dtype = connect(setup.axes.gradient), weights_dtype(config)
     try:
-        with device_named(setup.group.device):
+        with device_named(setup.axes.world.device):
             deepspeed.DeepSpeedConfig(config)
     except (ValueError, AssertionError, TypeError) as error:
         raise ValueError(f"DeepSpeed refuses its config: {error}") from None
     if dtype == torch.float16 and not deepspeed.get_accelerator().is_fp16_supported():
         raise ValueError(
-            f"DeepSpeed cannot keep float16 weights on this {setup.group.device.type}. "
+            f"DeepSpeed cannot keep float16 weights on this {setup.axes.world.device.type}. "
             'Use bf16, or float32 weights and a config without "fp16".'
         )
     stored = {p.dtype for p in setup.model.parameters() if is_partitioned(p)}

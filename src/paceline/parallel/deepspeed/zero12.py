@@ -39,9 +39,7 @@ class Zero12Backend(ZeroBackend):
         self._engine.set_gradient_accumulation_boundary(sync)
         self._zero.setup_buckets()
         self._waiting, self._ready = deque(reversed(self._trained)), set()
-        # Beside a sharded model's collectives, ours would fall in another order on each process.
-        visit = self.registry.visit
-        self._sends_early = visit is None or not visit.sharded
+        self._sends_early = self.may_overlap
         with self.comm.tracked("DeepSpeed's reduction of a batch's gradients"):
             try:
                 yield
@@ -52,7 +50,7 @@ class Zero12Backend(ZeroBackend):
             self._zero.overlapping_partition_gradients_reduce_epilogue()
 
     def _on_gradient(self, parameter: Tensor) -> None:
-        self._reached.add(parameter)
+        self._reached.add(id(parameter))
         if not self._sends_early:
             return
         if parameter in self._ready:

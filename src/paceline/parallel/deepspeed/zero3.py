@@ -1,21 +1,16 @@
 """ZeRO 3: the weights are partitioned too, and gathered a module at a time."""
 
 import contextlib
-import dataclasses
-import functools
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from paceline.engine.loss import Loss
 from paceline.parallel.backend import Setup
 from paceline.parallel.deepspeed.backend import Fragment, ZeroBackend
 from paceline.parallel.deepspeed.library import whole_shape
-from paceline.parallel.deepspeed.root import Root
-
-T = TypeVar("T")
+from paceline.parallel.deepspeed.root import Zero3Root
+from paceline.tensors.device import Number
 
 
 class Zero3Backend(ZeroBackend):
@@ -23,20 +18,17 @@ class Zero3Backend(ZeroBackend):
         super().__init__(setup, config)
         # Without an optimizer, DeepSpeed builds only the part that gathers weights.
         self._gatherer = self._zero.parameter_offload if self._trained else self._zero
-        self._root = Root(self.comm, self._engine.module, self._gatherer)
-        self.registry.has_sharded |= self.comm.size > 1
-        self._muted = False
+        self._root = Zero3Root(self.comm, self._engine.module, self._gatherer)
+        self._reached = self._root.reached
         for parameter in self._trained:
-            parameter.register_hook(functools.partial(self._on_gradient, parameter))
+            self._root.watch_gradient(parameter, id(parameter))
 
-    def run(self, call: Callable[[], T]) -> T:
+    def forward(self, function: Callable[[Any], object], batch: Any) -> object:
         self._root.open()
-        returned: Any = call()
-        if isinstance(returned, Loss):
-            returned = dataclasses.replace(returned, value=self._root.close(returned.value))
-        else:
-            returned = self._root.close(returned)
-        return returned  # type: ignore[no-any-return]
+        return super().forward(function, batch)
+
+    def backward(self, loss: Tensor | None, factor: Number, *, sync: bool) -> None:
+        super().backward(self._root.close(loss), factor, sync=sync)
 
     @contextlib.contextmanager
     def reducing(self, sync: bool) -> Iterator[None]:
@@ -47,18 +39,8 @@ class Zero3Backend(ZeroBackend):
             self._zero.backward_epilogue()
 
     def dummy_backward(self, loss: Tensor, *, sync: bool) -> None:
-        self._muted = True
-        try:
+        with self._root.muted():
             self.backward(loss if loss.requires_grad else None, 1.0, sync=sync)
-        finally:
-            self._muted = False
-
-    def _on_gradient(self, parameter: Tensor, gradient: Tensor | None) -> Tensor | None:
-        if gradient is not None and self._muted:
-            return torch.zeros_like(gradient)
-        if gradient is not None:
-            self._reached.add(parameter)
-        return None
 
     def _find_fragments(self) -> dict[Tensor, Fragment]:
         flats = self._zero.fp32_partitioned_groups_flat if self._trained else []

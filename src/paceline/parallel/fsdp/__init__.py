@@ -5,7 +5,6 @@ from typing import Any, Literal
 
 from torch import nn
 
-from paceline.group.group import comm_of
 from paceline.model.activation_checkpoint import check_recomputable, recompute_activations
 from paceline.model.placement import refuse_differences
 from paceline.parallel.backend import Backend, Setup
@@ -65,9 +64,9 @@ class FSDP:
         # On one process too, so that a script that runs there runs on many.
         layers = planned_layers(self.tensor_plan, setup)
         units = choose_units(setup.model, self.units)
-        if self.cpu_offload and setup.group.device.type == "cpu":
+        if self.cpu_offload and setup.axes.world.device.type == "cpu":
             raise ValueError("cpu_offload=True, but the model runs on the CPU. Leave it out.")
-        size = setup.group.size
+        size = setup.axes.gradient.size
         if isinstance(self.shard_over, int) and size > 1 and size % self.shard_over:
             raise ValueError(
                 f"shard_over={self.shard_over}: it must divide the {size} processes that get "
@@ -78,7 +77,7 @@ class FSDP:
         # The repr of a style of the user's may hold its address.
         splits = [style if isinstance(style, str) else "" for style in layers.values()]
         settings = vars(self) | {"tensor_plan": splits}
-        refuse_differences(comm_of(setup.everyone), nn.Module(), settings)
+        refuse_differences(setup.axes.world, nn.Module(), settings)
         backend = self._spread(setup, units, layers)
         if self.activation_checkpointing:  # Last, so that it goes around a compiled `forward`.
             recompute_activations(setup.model, units)
@@ -88,7 +87,7 @@ class FSDP:
         self, setup: Setup, units: list[nn.Module], layers: dict[nn.Module, Any]
     ) -> Backend:
         # DTensor and torch's FSDP take most of a second to import.
-        if setup.group.size > 1 or self.cpu_offload:
+        if setup.axes.gradient.size > 1 or self.cpu_offload:
             from paceline.parallel.fsdp.backend import FSDPBackend
 
             return FSDPBackend(setup, self, units, layers)

@@ -8,13 +8,13 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
+from paceline._torch.compile import eager
 from paceline._torch.modules import convert_tensors
 from paceline.group.communicator import Communicator
-from paceline.group.group import comm_of
 from paceline.group.subgroups import axes_of, mesh_of
 from paceline.model.meta_init import allocate
 from paceline.parallel.backend import Setup
-from paceline.parallel.fsdp.root import eager, own_outputs
+from paceline.parallel.fsdp.root import own_outputs
 from paceline.parallel.fsdp.units import unshardable
 from paceline.parallel.tensor.styles import split_layers
 from paceline.tensors.sharded import is_dtensor
@@ -25,11 +25,11 @@ if TYPE_CHECKING:
 
 def axes_for(setup: Setup, shard_over: int | str | None) -> dict[str, Communicator]:
     """The groups that hold copies of a shard, the shards of a copy, and the parts of a layer."""
-    data, tensor = comm_of(setup.group), setup.tensor_size
+    data, tensor = setup.axes.gradient, setup.axes.tensor.size
     count = shard_over if isinstance(shard_over, int) else data.size
     if shard_over == "node":
-        machines = comm_of(setup.everyone).all_gather("Engine", comm_of(setup.everyone.node).ranks)
-        width, ranks = len(machines[0]), comm_of(setup.everyone).ranks
+        machines = setup.axes.world.all_gather("Engine", setup.axes.world.node.ranks)
+        width, ranks = len(machines[0]), setup.axes.world.ranks
         rows = [ranks[at - at % width :][:width] for at in range(len(ranks))]
         if machines != rows or len(ranks) % width or width % tensor:
             raise ValueError(
@@ -39,10 +39,10 @@ def axes_for(setup: Setup, shard_over: int | str | None) -> dict[str, Communicat
         count = width // tensor
     axes = {"shard": data}
     if count < data.size:
-        copies, shards, _ = axes_of(comm_of(setup.everyone), data.size // count, count, tensor)
+        copies, shards, _ = axes_of(setup.axes.world, data.size // count, count, tensor)
         axes = {"replicate": copies, "shard": shards}
-    if setup.grid is not None and tensor > 1:
-        axes["tensor"] = comm_of(setup.grid.tensor)
+    if tensor > 1:
+        axes["tensor"] = setup.axes.tensor
     return axes
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from paceline.group import Grid, Group
 from paceline.parallel.backend import Backend, Setup
 from paceline.parallel.megatron import library
-from paceline.parallel.megatron.backend import MegatronAlone, MegatronReplicas
+from paceline.parallel.megatron.backend import MegatronBackend
 from paceline.parallel.megatron.checks import check_setup
 
 
@@ -20,4 +20,4 @@ class Megatron:
 
     def _backend(self, setup: Setup) -> Backend:
         check_setup(setup)
-        return MegatronAlone(setup) if setup.group.size == 1 else MegatronReplicas(setup)
+        return MegatronBackend(setup)

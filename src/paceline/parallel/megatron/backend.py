@@ -1,26 +1,23 @@
-"""Megatron's back ends. Its layers talk along the tensor axis, and DDP's along the data axis."""
+"""Megatron's back end. Its layers talk along the tensor axis, and it leaves the rest to DDP's."""
 
-import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from paceline.group.group import comm_of
-from paceline.model.placement import broadcast_from_main, saved_buffers
+from paceline.model.placement import broadcast_from_main, persistent_buffers
 from paceline.optim import gradients
-from paceline.parallel.backend import Setup
+from paceline.optim.grad_norm import LocalGradients
+from paceline.parallel.backend import Backend, Setup
 from paceline.parallel.ddp import DDP
 from paceline.parallel.ddp.backend import DDPBackend
 from paceline.parallel.local import LocalBackend
 from paceline.parallel.megatron.checks import configs_of
 from paceline.parallel.megatron.library import reseed
-from paceline.parallel.state import Parted
+from paceline.parallel.state import LocalShardState
 from paceline.tensors.device import Number
 from paceline.tensors.sharded import ShardedValue
-
-T = TypeVar("T")
 
 
 class Slice(NamedTuple):
@@ -51,31 +48,34 @@ class Slice(NamedTuple):
         return torch.cat(parts[self.rank :: self.size], self.dim)
 
 
-class SplitLayers(Parted):
-    """It goes before the back end that sums over the data axis."""
-
-    def __init__(self, setup: Setup, *others: Any) -> None:
-        super().__init__(setup, *others)
-        model, configs = setup.model, configs_of(setup.model)
-        self.holders = comm = comm_of(setup.grid.tensor if setup.grid else setup.group.alone)
-        self.parts = {
+class MegatronBackend(Backend):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._replicas = LocalBackend(setup) if self.comm.size == 1 else DDPBackend(setup, DDP())
+        self.parameters = self._replicas.parameters
+        model, configs, comm = setup.model, configs_of(setup.model), setup.axes.tensor
+        self._parts: dict[Tensor, Slice] = {
             p: Slice(p, marks["partition_dim"], marks["partition_stride"], comm.rank, comm.size)
             for p in self.parameters
             if (marks := vars(p)).get("tensor_model_parallel") and comm.size > 1
         }
-        whole = [parameter for parameter in self.parameters if parameter not in self.parts]
+        self.state = _MegatronState(self.state, self._parts, comm)
+        whole = [parameter for parameter in self.parameters if parameter not in self._parts]
         with comm.tracked("the sending of the main process's weights"):
-            broadcast_from_main(comm, [*whole, *(buffer for _, buffer in saved_buffers(model))])
+            broadcast_from_main(comm, [*whole, *(one for _, one in persistent_buffers(model))])
         self._shared = dict(self._shares_of_gradients(configs)) if comm.size > 1 else {}
         self._reentrant = any(getattr(c, "recompute_granularity", None) for c in configs)
 
-    def run(self, call: Callable[[], T]) -> T:
+    def begin(self) -> None:
+        self._replicas.begin()
+
+    def forward(self, function: Callable[[Any], object], batch: Any) -> object:
         reseed()
-        with self.holders.tracked("a split model's forward pass"):
-            return call()
+        with self.axes.tensor.tracked("a split model's forward pass"):
+            return super().forward(function, batch)
 
     def backward(self, loss: Tensor | None, factor: Number, *, sync: bool) -> None:
-        with self.reducing(sync):
+        with self._replicas.reducing(sync):
             if loss is not None:
                 self._add(loss, factor)
 
@@ -88,52 +88,40 @@ class SplitLayers(Parted):
         self.backward(None, 0.0, sync=sync)
 
     def wait(self) -> None:
-        super().wait()
-        parts = [(p.grad, share) for p, share in self._shared.items() if p.grad is not None]
-        if parts:
-            flat = torch.cat([gradient.reshape(-1) * share for gradient, share in parts])
-            with self.holders.tracked("the sum of gradients along the tensor axis"):
-                self.holders.tensors.all_reduce(flat)
-            sums = flat.split([gradient.numel() for gradient, _ in parts])
-            for (gradient, _), total in zip(parts, sums, strict=True):
-                gradient.copy_(total.view_as(gradient))
+        self._replicas.wait()
+        if shared := [
+            p.grad.mul_(share) for p, share in self._shared.items() if p.grad is not None
+        ]:
+            with self.axes.tensor.tracked("the sum of gradients along the tensor axis"):
+                gradients.all_reduce(self.axes.tensor, shared)
 
-    def grad_norm(self) -> Number:
-        split, whole = (
-            gradients.of([p for p in self.parameters if (p in self.parts) is wanted])
-            for wanted in (True, False)
-        )
-        total = torch.zeros((), dtype=torch.float64, device=self.device)
-        total += gradients.squared_norm(split, self.device) / self.comm.size
-        total += gradients.squared_norm(whole, self.device) / self.everyone.size
-        if self.everyone.size > 1:
-            self.everyone.tensors.all_reduce(total)
-        return total.sqrt().item() if total.is_cpu else total.sqrt()
+    def used(self) -> list[bool]:
+        return self._replicas.used()
 
-    def weights(self) -> dict[str, Any]:
-        # Its layers have an empty extra state, which they load without.
-        return {key: value for key, value in super().weights().items() if value is not None}
+    def finish(self, factor: Number, used: Callable[[], list[bool]]) -> None:
+        self._replicas.finish(factor, used)
+
+    def abandon(self) -> None:
+        self._replicas.abandon()
+
+    def local_gradients(self) -> list[LocalGradients]:
+        split = [parameter for parameter in self.parameters if parameter in self._parts]
+        whole = [parameter for parameter in self.parameters if parameter not in self._parts]
+        return [
+            LocalGradients(gradients.of(split), self.comm.size),
+            LocalGradients(gradients.of(whole), self.axes.world.size),
+        ]
 
     def _add(self, loss: Tensor, factor: Number) -> None:
-        with self.holders.tracked("a split model's backward pass"):
+        with self.axes.tensor.tracked("a split model's backward pass"):
             if not self._reentrant:
                 gradients.add(loss, factor, self.trainable())
                 return
             # Its recomputation refuses a backward pass that names its inputs.
-            with self._others_frozen():
+            everywhere = {p for model in self.registry.models for p in model.parameters()}
+            others = [p for p in everywhere - set(self.parameters) if p.requires_grad]
+            with gradients.requiring_grad(others, False):
                 (loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor).backward()
-
-    @contextlib.contextmanager
-    def _others_frozen(self) -> Iterator[None]:
-        everywhere = {p for model in self.registry.models for p in model.parameters()}
-        others = [p for p in everywhere - set(self.parameters) if p.requires_grad]
-        for parameter in others:
-            parameter.requires_grad_(False)
-        try:
-            yield
-        finally:
-            for parameter in others:
-                parameter.requires_grad_(True)
 
     def _shares_of_gradients(self, configs: list[Any]) -> Iterator[tuple[Tensor, float]]:
         """Whole parameters that see a part of the sequence or of the heads, and their factor."""
@@ -142,17 +130,14 @@ class SplitLayers(Parted):
         for name, parameter in self.model.named_parameters():
             marks = vars(parameter)
             if marks.get("average_gradients_across_tp_domain"):
-                yield parameter, 1 / self.holders.size
+                yield parameter, 1 / self.axes.tensor.size
             elif (by_sequence and marks.get("sequence_parallel")) or (
                 by_head and ("q_layernorm" in name or "k_layernorm" in name)
             ):
                 yield parameter, 1.0
 
 
-class MegatronAlone(SplitLayers, LocalBackend):
-    """With one process on the data axis."""
-
-
-class MegatronReplicas(SplitLayers, DDPBackend):
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup, DDP())
+class _MegatronState(LocalShardState):
+    def weights(self) -> dict[str, Any]:
+        # Its layers have an empty extra state, which they load without.
+        return {key: value for key, value in super().weights().items() if value is not None}

@@ -4,7 +4,6 @@ from typing import Any
 
 from torch import nn
 
-from paceline.group.group import comm_of
 from paceline.model.precision import FLOAT8
 from paceline.optim.optimizers import works_by_element
 from paceline.parallel.backend import Setup
@@ -46,17 +45,16 @@ def check_setup(setup: Setup) -> None:
         raise ValueError(
             f"This {type(setup.model).__name__} has no megatron-core layer. Use DDP or FSDP."
         )
-    together = setup.group.alone if setup.grid is None else setup.grid.tensor
-    check_layout(comm_of(together).ranks, comm_of(setup.group).ranks)
+    check_layout(setup.axes.tensor.ranks, setup.axes.data.ranks)
     for config in configs:
-        _check_config(config, setup.tensor_size)
+        _check_config(config, setup.axes.tensor.size)
     for name, module in setup.model.named_modules():
         if hasattr(module, "ddp_config"):
             raise ValueError(f"The model is wrapped in {type(module).__name__}. Pass it plain.")
-        if setup.tensor_size > 1 and type(module).__name__ in _JOINED_WEIGHTS:
+        if setup.axes.tensor.size > 1 and type(module).__name__ in _JOINED_WEIGHTS:
             raise ValueError(f"{name}: a split {type(module).__name__} cannot be saved whole.")
     for optimizer in setup.optimizers:
-        if setup.tensor_size > 1 and not works_by_element(optimizer):
+        if setup.axes.tensor.size > 1 and not works_by_element(optimizer):
             raise ValueError(
                 "Each process holds a slice of a layer, which may change what "
                 f"{type(optimizer).__name__} computes. Use one that works by element."

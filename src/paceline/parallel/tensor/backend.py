@@ -2,22 +2,20 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
 
 from paceline._torch.modules import convert_tensors
-from paceline.group.group import comm_of
+from paceline.group.subgroups import mesh_of
 from paceline.model.meta_init import allocate
 from paceline.model.parameters import rebinding
 from paceline.model.placement import MESSAGE_BYTES, broadcast_weights
-from paceline.optim.optimizers import prefer_fused, sparse_parameters
-from paceline.parallel.backend import Setup, accelerate
+from paceline.optim.optimizers import sparse_parameters
+from paceline.parallel.backend import Setup, apply_float8_and_compile
 from paceline.parallel.dtensor import DTensorBackend, place_gradients
 from paceline.parallel.tensor.styles import split_layers
-
-T = TypeVar("T")
 
 
 class TensorParallelBackend(DTensorBackend):
@@ -25,30 +23,26 @@ class TensorParallelBackend(DTensorBackend):
         self, setup: Setup, layers: dict[nn.Module, Any], bucket_bytes: float = MESSAGE_BYTES
     ) -> None:
         super().__init__(setup)
-        assert setup.grid is not None
         model = setup.model
         if sparse_parameters(model):
             raise ValueError("A model with split layers cannot have sparse gradients.")
-        self._together = comm_of(setup.grid.tensor)
         self._bucket_bytes = bucket_bytes
-        accelerate(setup)
-        broadcast_weights(self.everyone, model)
+        apply_float8_and_compile(setup)
+        broadcast_weights(self.axes.world, model)
         with rebinding(model, setup.optimizers):
-            split_layers(model, layers, setup.grid.mesh["tensor"])
+            split_layers(model, layers, mesh_of(data=self.comm, tensor=self.axes.tensor)["tensor"])
             allocate(model, (), self.device)
             convert_tensors(
                 model, lambda t: torch.empty_like(t, device=self.device) if t.is_meta else t
             )
             model.to(self.device)
-        self.parameters = list(model.parameters())
-        for optimizer in setup.optimizers:
-            prefer_fused(optimizer, model)
+        self.take_parameters()
         self._unwatched = self.parameters
         self._used: list[bool] = []
 
-    def run(self, call: Callable[[], T]) -> T:
-        with self._together.tracked("a split model's forward pass"):
-            return call()
+    def forward(self, function: Callable[[Any], object], batch: Any) -> object:
+        with self.axes.tensor.tracked("a split model's forward pass"):
+            return super().forward(function, batch)
 
     def begin(self) -> None:
         super().begin()
@@ -59,12 +53,12 @@ class TensorParallelBackend(DTensorBackend):
 
     @contextlib.contextmanager
     def reducing(self, sync: bool) -> Iterator[None]:
-        with self._together.tracked("a split model's backward pass"):
+        with self.axes.tensor.tracked("a split model's backward pass"):
             yield
 
     def wait(self) -> None:
         self._used = [parameter.grad is not None for parameter in self.parameters]
-        self.sum_over_data(self.parameters, self._bucket_bytes)
+        self.all_reduce_gradients(self.parameters, self._bucket_bytes)
 
     def used(self) -> list[bool]:
         return self._used

@@ -41,13 +41,13 @@ def check_plan(plan: Any) -> None:
 
 def planned_layers(plan: TensorPlan, setup: Setup) -> dict[nn.Module, Any]:
     """Each layer to split, with its style. Nothing where the tensor axis is one process long."""
-    model, size = setup.model, setup.tensor_size
+    model, size = setup.model, setup.axes.tensor.size
     if isinstance(plan, str) and size == 1:
         return {}
-    if setup.grid is None:
+    if not setup.has_grid:
         raise ValueError(
             "tensor_plan needs a grid. Build grid = world.grid(tensor=2), pass it to the Engine, "
-            "and deal batches over grid.data."
+            "and build Steps over grid.data."
         )
     names = {module: name for name, module in model.named_modules()}
     chosen = _own_plan(model) if isinstance(plan, str) else _given_plan(plan, names)

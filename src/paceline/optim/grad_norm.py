@@ -1,0 +1,64 @@
+"""The norm of a whole model's gradient, however it is spread over the ranks."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from paceline.group.communicator import Communicator
+from paceline.optim.gradients import HALF
+from paceline.tensors.device import Number, widest_float
+
+_LONGEST_SUM = 1 << 18
+
+
+class LocalGradients(NamedTuple):
+    """Plain tensors on one device, whose values `copies` ranks hold alike."""
+
+    tensors: list[Tensor]
+    copies: int
+
+
+def global_norm(parts: Sequence[LocalGradients], comm: Communicator) -> Number:
+    """The same on every rank, and not finite if any part is not. A float only on the CPU.
+
+    Every rank calls it, with parts of the same `copies`, even where they are empty.
+    """
+    # Whole gradients need no sum. But the user may have edited them, and not alike on all ranks.
+    is_whole = all(copies == comm.size for _, copies in parts)
+    squares = [_squared_norm(tensors) / (1 if is_whole else n) for tensors, n in parts if tensors]
+    if comm.size == 1 and comm.device.type == "cpu":
+        return math.sqrt(sum(squares))
+    total = torch.zeros((), dtype=widest_float(comm.device), device=comm.device)
+    for square in squares:
+        total += square
+    if comm.size > 1:
+        if is_whole:  # A maximum keeps or drops a NaN by its rank.
+            total.nan_to_num_(math.inf, math.inf)
+        comm.tensors.all_reduce(total, "max" if is_whole else "sum")
+    return math.sqrt(total.item()) if total.is_cpu else total.sqrt()
+
+
+def cpu_norm(gradients: list[Tensor]) -> float:
+    return math.sqrt(_squared_norm(gradients))
+
+
+def _squared_norm(gradients: list[Tensor]) -> Number:
+    if gradients[0].is_cpu:
+        return sum(map(_squared_on_cpu, gradients), 0.0)
+    half = all(gradient.dtype in HALF for gradient in gradients)
+    norms = torch._foreach_norm(gradients, 2, dtype=torch.float32 if half else None)
+    return torch.stack(norms).to(widest_float(gradients[0].device)).square().sum()
+
+
+def _squared_on_cpu(gradient: Tensor) -> float:
+    if gradient.dtype in HALF or gradient.is_complex():
+        wider = torch.promote_types(gradient.dtype, torch.float32)
+        length = torch.linalg.vector_norm(gradient, dtype=wider).item()
+        return float(length * length)
+    flat = gradient.reshape(-1)
+    # Several times as fast as torch's norm. A long sum in float32 would lose digits.
+    parts = flat.split(_LONGEST_SUM) if flat.numel() > _LONGEST_SUM else (flat,)
+    return sum(part.dot(part).item() for part in parts)
