@@ -1,5 +1,6 @@
 """From a file's bytes to a dict."""
 
+import io
 import json
 import os
 import re
@@ -75,16 +76,15 @@ def parse(text: str, file_format: str) -> Any:
 
 
 def _decode(data: bytes) -> str:
-    # JSON's rule suits all three formats: a byte-order mark, or else where the zero bytes fall.
-    encoding = json.detect_encoding(data)
     try:
-        text = data.decode(encoding)
+        # JSON's rule for the encoding suits all three formats.
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise ValueError(
             f"line {line} is not valid {error.encoding.upper()}. Save the file as UTF-8."
         ) from None
-    return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    return text.lstrip("\ufeff").rstrip("\x1a")  # A second byte-order mark, and DOS's end of file.
 
 
 class _Pairs(list[tuple[str, Any]]):

@@ -1,8 +1,8 @@
-"""YAML, put together from ruamel.yaml's events so that limits apply before the work is done."""
+"""YAML, by ruamel.yaml, with the limits checked on its nodes before any value is built."""
 
 import functools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from paceline.documents.rules import (
     MAX_ALIASED_CHARACTERS,
@@ -17,7 +17,8 @@ from paceline.extras import require
 _TAG = "tag:yaml.org,2002:"
 _TYPED_TAGS = {f"{_TAG}{name}" for name in ("null", "bool", "int", "float")}
 _NO_BREAK_HINT = "There is a no-break space (U+00A0), as pasting leaves. Type a plain one"
-_PLAIN_TAGS = {"!", *(f"{_TAG}{name}" for name in ("str", "seq", "map", "python/tuple"))}
+_PLAIN_TAGS = {f"{_TAG}{name}" for name in ("str", "seq", "map", "python/tuple")}
+_UNQUOTED, _UNKNOWN_ALIAS = f"{_TAG}paceline/unquoted", f"{_TAG}paceline/alias"
 
 
 class Unquoted(str):
@@ -57,7 +58,14 @@ def resolve(value: Any, key: Key = ()) -> Any:
 def parse_yaml(text: str) -> Any:
     yaml = _yaml()
     try:
-        return _Composer(yaml.YAML(typ="safe", pure=True).parse(text)).only_document()
+        reader = _reader()
+        nodes = [node for node in reader.compose_all(text) if node.value != ""]
+        if len(nodes) > 1:
+            raise ValueError(f"holds {len(nodes)} documents, divided by `---`. Keep one.")
+        if not nodes:
+            return None
+        _Limits().check(nodes[0], ())
+        return reader.constructor.construct_document(nodes[0])
     except yaml.error.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         problem = ", ".join(filter(None, [error.context, error.problem]))
@@ -89,109 +97,97 @@ def _typed(text: str, tag: str) -> Any:
     return constructor.yaml_constructors[tag](constructor, _yaml().ScalarNode(tag, text))
 
 
-class _Node(NamedTuple):
-    value: Any
-    characters: int  # With aliases written out.
-    height: int
+def _reader() -> Any:
+    """One that leaves the type of an unquoted value open."""
+    reader = _yaml().YAML(typ="safe", pure=True)
+    composer, compose = reader.composer, reader.composer.compose_node
+
+    def compose_node(parent: Any, index: Any) -> Any:
+        event = reader.parser.peek_event()
+        if isinstance(event, _yaml().AliasEvent):
+            unknown = _yaml().ScalarNode(_UNKNOWN_ALIAS, event.anchor, event.start_mark)
+            return composer.anchors.get(reader.parser.get_event().anchor, unknown)
+        # An anchor counts once its node is finished, so no value can hold itself.
+        anchor, event.anchor = event.anchor, None
+        composer.anchors[anchor] = node = compose(parent, index)
+        if node.id == "scalar" and event.tag in (None, "!"):
+            node.tag = f"{_TAG}str" if event.tag or node.style else _UNQUOTED
+        return node
+
+    composer.compose_node = compose_node
+    own = {_UNQUOTED: lambda _, node: Unquoted(node.value)}
+    reader.constructor.yaml_constructors = reader.constructor.yaml_constructors | own
+    return reader
 
 
-class _Composer:
-    def __init__(self, events: Iterator[Any]) -> None:
-        self._events = events
-        self._anchors: dict[str, _Node] = {}
+class _Limits:
+    """An alias is the same node again, so each node is walked once, and its size kept."""
+
+    def __init__(self) -> None:
+        self._sizes: dict[int, tuple[int, int]] = {}
         self._aliased = 0
 
-    def only_document(self) -> Any:
-        documents = [
-            self._node(next(self._events), ()).value
-            for event in self._events
-            if isinstance(event, _yaml().DocumentStartEvent)
-        ]
-        filled = [document for document in documents if document != ""]
-        if len(filled) > 1:
-            raise ValueError(f"holds {len(filled)} documents, divided by `---`. Keep one.")
-        return filled[0] if filled else None
-
-    def _node(self, event: Any, key: Key) -> _Node:
-        yaml = _yaml()
-        if isinstance(event, yaml.AliasEvent):
-            return self._alias(event, key)
-        is_scalar = isinstance(event, yaml.ScalarEvent)
-        if event.tag not in (None, *_PLAIN_TAGS, *(_TYPED_TAGS if is_scalar else ())):
-            raise _fault(event, key, f"the tag {event.tag} is not supported. Give a plain value")
-        if is_scalar:
-            node = _Node(self._scalar(event, key), len(event.value) + 1, 0)
-        elif len(key) >= MAX_DEPTH:
-            raise too_deep(key)
-        elif isinstance(event, yaml.SequenceStartEvent):
-            items = [self._node(start, (*key, i)) for i, start in enumerate(self._children())]
-            node = _collection([item.value for item in items], items)
-        else:
-            node = self._mapping(key)
-        if event.anchor is not None:
-            self._anchors[event.anchor] = node
-        return node
-
-    def _children(self) -> Iterator[Any]:
-        while not isinstance(event := next(self._events), _yaml().CollectionEndEvent):
-            yield event
-
-    def _scalar(self, event: Any, key: Key) -> Any:
-        if event.tag in _TYPED_TAGS:
-            try:
-                return _typed(event.value, event.tag)
-            except (ValueError, LookupError):
-                raise _fault(event, key, f"{event.value!r} does not fit its tag") from None
-        is_open = event.tag is None and not event.style
-        # YAML takes these for text, which would silently change a key or what it is nested in.
-        if is_open and (event.value != event.value.strip("\xa0") or ":\xa0" in event.value):
-            raise _fault(event, (), f"{_NO_BREAK_HINT}, or put the text in quotes")
-        return Unquoted(event.value) if is_open else str(event.value)
-
-    def _alias(self, event: Any, key: Key) -> _Node:
-        node = self._anchors.get(event.anchor)
-        if node is None:
-            problem = f"the alias *{event.anchor} has no finished anchor above it"
-            raise _fault(event, key, f"{problem}. Put it in quotes if it is text")
-        self._aliased += node.characters
+    def check(self, node: Any, key: Key) -> tuple[int, int]:
+        """Its characters and its height, with aliases written out."""
+        if not (is_alias := id(node) in self._sizes):
+            self._sizes[id(node)] = self._measure(node, key)
+        size = self._sizes[id(node)]
+        self._aliased += size[0] * is_alias
         if self._aliased > MAX_ALIASED_CHARACTERS:
             problem = f"aliases repeat more than {MAX_ALIASED_CHARACTERS:,} characters"
-            raise _fault(event, key, f"{problem}, which is the limit")
-        if len(key) + node.height > MAX_DEPTH:
+            raise _fault(node, key, f"{problem}, which is the limit")
+        if len(key) + size[1] > MAX_DEPTH:
             raise too_deep(key)
-        return node
+        return size
 
-    def _mapping(self, key: Key) -> _Node:
-        own: dict[Any, Any] = {}
-        merged: dict[Any, Any] = {}
-        lines: dict[Any, int] = {}
-        children = []
-        for event in self._children():
-            name_node = self._node(event, (*key, "?"))
-            name, line = name_node.value, event.start_mark.line + 1
-            if name_node.height:
-                raise _fault(event, key, "a key must be a single value. Put it in quotes")
-            if name in lines:
-                raise duplicate((*key, str(name)), f" (lines {lines[name]} and {line})")
-            lines[name] = line
-            child = self._node(next(self._events), (*key, str(name)))
-            children += [name_node, child]
-            if isinstance(name, Unquoted) and name == "<<":
-                for source in child.value if isinstance(child.value, list) else [child.value]:
-                    if not isinstance(source, dict):
-                        raise _fault(event, key, "`<<` takes a mapping, or a list of mappings")
-                    for merged_name, value in source.items():
-                        merged.setdefault(merged_name, value)
-            else:
-                own[name] = child.value
-        return _collection(merged | own, children)
+    def _measure(self, node: Any, key: Key) -> tuple[int, int]:
+        if node.tag == _UNKNOWN_ALIAS:
+            problem = f"the alias *{node.value} has no finished anchor above it"
+            raise _fault(node, key, f"{problem}. Put it in quotes if it is text")
+        if node.id == "scalar" and node.tag in (_UNQUOTED, *_TYPED_TAGS):
+            _check_scalar(node, key)
+        elif node.tag in _PLAIN_TAGS:
+            node.tag = _TAG + {"scalar": "str", "sequence": "seq", "mapping": "map"}[node.id]
+        else:
+            raise _fault(node, key, f"the tag {node.tag} is not supported. Give a plain value")
+        if node.id == "scalar":
+            return len(node.value) + 1, 0
+        children = _entries(node, key) if node.id == "mapping" else enumerate(node.value)
+        sizes = [self.check(child, (*key, name)) for name, child in children]
+        return 1 + sum(size for size, _ in sizes), 1 + max((tall for _, tall in sizes), default=0)
 
 
-def _collection(value: Any, children: list[_Node]) -> _Node:
-    characters = 1 + sum(child.characters for child in children)
-    return _Node(value, characters, 1 + max((child.height for child in children), default=0))
+def _check_scalar(node: Any, key: Key) -> None:
+    if node.tag != _UNQUOTED:
+        try:
+            _typed(node.value, node.tag)
+        except (ValueError, LookupError):
+            raise _fault(node, key, f"{node.value!r} does not fit its tag") from None
+    # YAML takes these for text, which would silently change a key or what it is nested in.
+    elif node.value != node.value.strip("\xa0") or ":\xa0" in node.value:
+        raise _fault(node, (), f"{_NO_BREAK_HINT}, or put the text in quotes")
 
 
-def _fault(event: Any, key: Key, problem: str) -> ValueError:
+def _entries(mapping: Any, key: Key) -> Iterator[tuple[str, Any]]:
+    """The nodes of its keys and values, each under the key's text."""
+    lines: dict[Any, int] = {}
+    for name, value in mapping.value:
+        if name.id != "scalar":
+            raise _fault(name, key, "a key must be a single value. Put it in quotes")
+        yield name.value, name
+        line = name.start_mark.line + 1
+        same = _typed(name.value, name.tag) if name.tag in _TYPED_TAGS else name.value
+        if same in lines:
+            raise duplicate((*key, name.value), f" (lines {lines[same]} and {line})")
+        lines[same] = line
+        yield name.value, value
+        if name.value == "<<" and name.tag == _UNQUOTED:
+            name.tag = f"{_TAG}merge"
+            sources = value.value if value.id == "sequence" else [value]
+            if any(source.id != "mapping" for source in sources):
+                raise _fault(name, key, "`<<` takes a mapping, or a list of mappings")
+
+
+def _fault(node: Any, key: Key, problem: str) -> ValueError:
     where = f"{key_name(key)}: " if key else ""
-    return ValueError(f"{where}{problem} (line {event.start_mark.line + 1}).")
+    return ValueError(f"{where}{problem} (line {node.start_mark.line + 1}).")

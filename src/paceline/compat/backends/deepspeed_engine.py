@@ -19,6 +19,7 @@ from paceline.compat.backends.reduction import fetch_idle_before
 from paceline.compat.data import loops
 from paceline.compat.data.loaders import DataLoaderShard
 from paceline.compat.optimizers import DeepSpeedOptimizerWrapper, DeepSpeedSchedulerWrapper
+from paceline.parallel.deepspeed.config import auto_sizes
 from paceline.parallel.deepspeed.library import connect, device_named
 
 if TYPE_CHECKING:
@@ -107,15 +108,7 @@ def _fill_sizes(
     plugin.fill({"gradient_clipping": 1.0})
     if (micro := plugin.get_value(_MICRO_BATCH)) is not None:
         plugin.fill({"train_batch_size": micro * steps * accelerator.num_processes})
-    settings = getattr(model, "config", None)
-    width = getattr(settings, "hidden_size", None) or max(getattr(settings, "hidden_sizes", [0]))
-    if width:
-        by_width = {
-            "reduce_bucket_size": width**2,
-            "stage3_prefetch_bucket_size": int(0.9 * width**2),
-            "stage3_param_persistence_threshold": 10 * width,
-        }
-        plugin.fill({f"zero_optimization.{key}": value for key, value in by_width.items()})
+    plugin.fill({f"zero_optimization.{key}": size for key, size in auto_sizes(model).items()})
 
 
 def _optimizing(

@@ -1,6 +1,5 @@
 """Single files of state: written whole or not at all, and read without running any code."""
 
-import json
 import os
 import pickle
 from collections.abc import Mapping
@@ -21,6 +20,7 @@ from paceline.checkpoint.format.weight_files import (
 from paceline.checkpoint.storage import commit
 from paceline.compat import constants
 from paceline.compat.processes import writes_files
+from paceline.model.loading.files import read_index
 
 _NUMBER_TYPES = "? b B h H i I l L q Q e f d"
 _REBUILDERS = [np.empty(0).__reduce__()[0], np.float64(0).__reduce__()[0]]
@@ -122,7 +122,7 @@ def read_weights(path: Path) -> dict[str, Tensor]:
             raise FileNotFoundError(f"{path} holds no {' or '.join(names)}, and no index of them.")
         path = found
     if path.suffix == ".json":
-        shards = dict.fromkeys(json.loads(path.read_text("utf-8"))["weight_map"].values())
+        shards = dict.fromkeys(read_index(path).values())
         parts = (read_weights(path.parent / Path(shard).name) for shard in shards)
         return {name: tensor for part in parts for name, tensor in part.items()}
     if path.suffix == ".safetensors":

@@ -38,7 +38,12 @@ def stored_tensors(given: str | os.PathLike[str]) -> dict[str, WeightEntry]:
     path = _entry(path) if path.is_dir() else path
     if path.suffix.lower() != ".json":
         return _contents(path)
-    places = _read_index(path)
+    places = read_index(path)
+    for name in set(places.values()):
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise ValueError(f"{path} names {name}, but may name only files in its own folder.")
+        if not (path.parent / name).is_file():
+            raise FileNotFoundError(f"{path} names {name}, which is not there. Fetch it again.")
     files = {name: _contents(path.parent / name) for name in dict.fromkeys(places.values())}
     for key, name in places.items():
         if key not in files[name]:
@@ -66,7 +71,8 @@ def _entry(folder: Path) -> Path:
     )
 
 
-def _read_index(path: Path) -> dict[str, str]:
+def read_index(path: Path) -> dict[str, str]:
+    """The name of the file that holds each key."""
     try:
         index = json.loads(path.read_bytes())
     except ValueError as error:
@@ -74,11 +80,6 @@ def _read_index(path: Path) -> dict[str, str]:
     places = index.get("weight_map") if isinstance(index, dict) else None
     if not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):
         raise ValueError(f'{path} is not an index: it has no "weight_map" from keys to file names.')
-    for name in set(places.values()):
-        if Path(name).is_absolute() or ".." in Path(name).parts:
-            raise ValueError(f"{path} names {name}, but may name only files in its own folder.")
-        if not (path.parent / name).is_file():
-            raise FileNotFoundError(f"{path} names {name}, which is not there. Fetch it again.")
     return places
 
 

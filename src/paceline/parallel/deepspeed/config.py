@@ -127,17 +127,23 @@ def _half(config: dict[str, Any], setup: Setup) -> str | None:
     return wanted if stored or wanted in config else None
 
 
+def auto_sizes(model: nn.Module) -> dict[str, int]:
+    """ZeRO's settings that follow from the model's width, as transformers reads "auto"."""
+    config = getattr(model, "config", None)
+    for settings in (config, getattr(config, "text_config", None)):
+        widths = getattr(settings, "hidden_sizes", None) or [None]
+        if isinstance(width := getattr(settings, "hidden_size", None) or max(widths), int):
+            return {
+                "reduce_bucket_size": width**2,
+                "stage3_prefetch_bucket_size": int(0.9 * width**2),
+                "stage3_param_persistence_threshold": 10 * width,
+            }
+    return {}
+
+
 def _sized(zero: dict[str, Any], model: nn.Module) -> dict[str, Any]:
-    """With "auto" read as transformers reads it, or else as DeepSpeed's default."""
-    settings = getattr(model, "config", None)
-    width = getattr(getattr(settings, "text_config", settings), "hidden_size", None)
-    sizes = {}
-    if isinstance(width, int):
-        sizes = {
-            "reduce_bucket_size": width**2,
-            "stage3_prefetch_bucket_size": int(0.9 * width**2),
-            "stage3_param_persistence_threshold": 10 * width,
-        }
+    """Where the model does not settle an "auto", DeepSpeed's default does."""
+    sizes = auto_sizes(model)
     zero = _without_auto({k: sizes.get(k, v) if v == AUTO else v for k, v in zero.items()})
     # DeepSpeed allocates a whole bucket, 2 GB by default, however small the model is.
     count = sum(getattr(p, "ds_numel", p.numel()) for p in model.parameters())
