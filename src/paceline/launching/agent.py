@@ -87,7 +87,7 @@ class _Agent(SimpleElasticAgent):
         self.failure: Failure | None = None
         self.results: dict[int, bytes] = {}
         self._job = job
-        self._rendezvous = rendezvous
+        self._handler = rendezvous
         self._forkserver = forkserver
         self._notify = notify
         self._is_signalled = False
@@ -96,7 +96,7 @@ class _Agent(SimpleElasticAgent):
         self._accounted_for: set[int] = set()  # Their ends are no news: they failed, or were ended.
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
-        job, rendezvous, workers = self._job, self._rendezvous, worker_group.workers
+        job, rendezvous, workers = self._job, self._handler, worker_group.workers
         self._remaining_restarts = job.restarts - rendezvous.attempt
         self.failure, self.results = None, {}
         interface = interface_towards(rendezvous.address)
@@ -125,7 +125,7 @@ class _Agent(SimpleElasticAgent):
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         self._listen()
-        failures = self._rendezvous.failures
+        failures = self._handler.failures
         if failures.failure is not None:
             self._wind_down()
             return RunResult(WorkerState.FAILED)
@@ -135,9 +135,9 @@ class _Agent(SimpleElasticAgent):
         return RunResult(WorkerState.HEALTHY)
 
     def _wind_down(self) -> None:
-        failures, started = self._rendezvous.failures, time.monotonic()
+        failures, started = self._handler.failures, time.monotonic()
         while not failures.knows_cause and time.monotonic() < started + _CAUSE_SECONDS:
-            if not self._running and self._rendezvous.count == 1:
+            if not self._running and self._handler.count == 1:
                 break
             self._listen()
         # After a signal, one may exit with a status that asks to be requeued while others save.
@@ -173,7 +173,7 @@ class _Agent(SimpleElasticAgent):
     def _blame(self, rank: int, failure: Failure) -> None:
         if rank not in self._accounted_for:
             self._accounted_for.add(rank)
-            self._rendezvous.failures.post(failure)
+            self._handler.failures.post(failure)
 
     def _stop_workers(self, worker_group: WorkerGroup, *args: Any, **kwargs: Any) -> None:
         self._forkserver.send(Sweep())
@@ -184,7 +184,7 @@ class _Agent(SimpleElasticAgent):
         self._stop_workers(worker_group)
         if self._is_signalled:
             raise LaunchError("A signal came just as the job was about to restart.")
-        number = self._rendezvous.attempt + 1
+        number = self._handler.attempt + 1
         self._notify(f"{self.failure}\npaceline: Restart {number} of {self._job.restarts}.")
         self._initialize_workers(worker_group)
 
