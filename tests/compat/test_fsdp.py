@@ -7,8 +7,7 @@ from torch.distributed.fsdp import FSDPModule, ShardingStrategy
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy, size_based_auto_wrap_policy
 
 from paceline import compat
-from paceline.compat import Accelerator
-from paceline.compat import FullyShardedDataParallelPlugin as Plugin
+from paceline.compat import Accelerator, FullyShardedDataParallelPlugin as Plugin
 from tests.compat.support import assert_weights, loader, loss_of, network, reference
 from tests.harness import distributed
 

@@ -1,8 +1,7 @@
 """The dealing rules as tables, with no processes."""
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from torch.utils.data import BatchSampler
 
 from paceline.compat import BatchSamplerShard

@@ -8,8 +8,7 @@ from dataclasses import make_dataclass
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from torch import nn
 
 import paceline

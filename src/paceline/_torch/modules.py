@@ -4,8 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules import batchnorm
-from torch.nn.modules import module as modules
+from torch.nn.modules import batchnorm, module as modules
 from torch.utils.data import DataLoader
 
 BatchNorm = batchnorm._BatchNorm

@@ -19,8 +19,7 @@ from paceline.checkpoint.loading import Load
 from paceline.checkpoint.objects import Stateful, listed, state_of
 from paceline.checkpoint.planning import SavePlan, holdings
 from paceline.checkpoint.staging import Snapshot, StagingBuffers, Survey
-from paceline.checkpoint.storage import commit
-from paceline.checkpoint.storage import folder as folders
+from paceline.checkpoint.storage import commit, folder as folders
 from paceline.checkpoint.storage.background import Background, Write
 from paceline.checkpoint.writing import write_checkpoint
 from paceline.group.communicator import Communicator

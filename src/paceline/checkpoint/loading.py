@@ -1,6 +1,5 @@
 """Loading, in three stages: check that everything fits, read the tensors, hand them over."""
 
-import copy
 import dataclasses
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping
@@ -16,6 +15,7 @@ from paceline.checkpoint.format.tensors import held, identity, is_sharded
 from paceline.checkpoint.format.values import Place, dtype_name, refuse_absent, spell
 from paceline.checkpoint.objects import Stateful, listed, load_into, plain_key, plan_load, refilled
 from paceline.group import PerProcess
+from paceline.tensors.nested import refill
 from paceline.tensors.sharded import ShardedValue
 
 _SHOWN = 6
@@ -112,10 +112,7 @@ def _map_tensors(
     if isinstance(tree, Tensor | ShardedValue):
         return change(tree, place)
     if isinstance(tree, dict):
-        changed = copy.copy(tree)
-        for key, item in tree.items():
-            changed[key] = _map_tensors(item, (*place, key), change)
-        return changed
+        return refill(tree, {k: _map_tensors(v, (*place, k), change) for k, v in tree.items()})
     if type(tree) in (list, tuple, deque) or is_named_tuple(tree):
         items = [_map_tensors(item, (*place, index), change) for index, item in enumerate(tree)]
         return refilled(tree, items)

@@ -6,7 +6,6 @@ returns the tree that its `load_state_dict` is to get. There, a meta tensor beco
 and any other is filled in place, from what is stored at the same place in the tree.
 """
 
-import copy
 import dataclasses
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
@@ -22,6 +21,7 @@ from paceline.checkpoint.format.classes import is_named_tuple
 from paceline.checkpoint.format.tensors import held, is_sharded
 from paceline.checkpoint.format.values import Place, spell
 from paceline.group import PerProcess
+from paceline.tensors.nested import refill
 from paceline.tensors.sharded import ShardedValue, is_dtensor
 
 _SHOWN = 6
@@ -82,14 +82,6 @@ def _unwrapped(obj: Any) -> Any:
     return _unwrapped(inner.module) if isinstance(inner, DistributedDataParallel) else inner
 
 
-def _like(live: Any, items: dict[Any, Any]) -> Any:
-    """New values in a mapping of the same type, with any versions that modules attached to it."""
-    tree = copy.copy(live)
-    for key, item in items.items():
-        tree[key] = item
-    return tree
-
-
 def _refuse_other_keys(current: Collection[Any], saved: Any, place: Place) -> None:
     saved = saved if isinstance(saved, Mapping) else {}
     extra = [key for key in saved if key not in current]
@@ -123,7 +115,7 @@ def _for_module(current: Mapping[Any, Any], saved: Any, place: Place) -> Any:
         else:
             held(value, (*place, key))  # Refuses a meta tensor, which would load into nothing.
             plan[key] = value
-    return _like(current, plan)
+    return refill(current, plan)
 
 
 def _for_optimizer(optimizer: Optimizer, saved: Any, place: Place) -> Any:
@@ -192,7 +184,7 @@ def _for_anything(current: Any, saved: Any, place: Place) -> Any:
         return _for_module(current, saved, place)
     if isinstance(current, Mapping) and isinstance(saved, dict):
         items = {key: _for_anything(current.get(key), saved[key], (*place, key)) for key in saved}
-        return _like(saved, items)
+        return refill(saved, items)
     is_sequence = type(saved) in (list, tuple, deque) or is_named_tuple(saved)
     if isinstance(current, list | tuple | deque) and is_sequence:
         pairs = enumerate(zip([*current, *[None] * len(saved)], saved, strict=False))

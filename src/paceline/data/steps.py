@@ -26,6 +26,9 @@ class Assignment(NamedTuple):
     seed: int
 
 
+Deal = Assignment  # Its name in the first release's pickles.
+
+
 @dataclass(frozen=True, slots=True)
 class Step(Generic[T]):
     """The batches of one optimizer update.

@@ -9,6 +9,7 @@ from typing import Any
 from torch.distributed.elastic.agent.server.api import (
     RunResult,
     SimpleElasticAgent,
+    Worker,
     WorkerGroup,
     WorkerSpec,
     WorkerState,
@@ -17,7 +18,7 @@ from torch.distributed.elastic.events.api import Event, EventSource
 
 from paceline.group.bootstrap.cluster import interface_variables, scheduler_cluster
 from paceline.group.bootstrap.network import interface_towards
-from paceline.launching.job import Job, process_variables
+from paceline.launching.job import Job
 from paceline.launching.messages import (
     Exited,
     Failure,
@@ -101,27 +102,33 @@ class _Agent(SimpleElasticAgent):
         self.failure, self.results = None, {}
         interface = interface_towards(rendezvous.address)
         network = interface_variables(interface, one_machine=rendezvous.count == 1)
-        order = {
-            worker.global_rank: network
-            | process_variables(
-                rank=worker.global_rank,
-                size=worker.world_size,
-                local_rank=worker.local_rank,
-                local_size=len(workers),
-                machine_rank=rendezvous.rank,
-                machines=rendezvous.count,
-                address=rendezvous.address,
-                port=rendezvous.processes_port,
-                attempt=rendezvous.attempt,
-                restarts=job.restarts,
-                run_id=rendezvous.get_run_id(),
-            )
-            for worker in workers
-        }
+        order = {worker.global_rank: network | self._variables(worker) for worker in workers}
         self._names = {rank: process_name(its_variables) for rank, its_variables in order.items()}
         self._running, self._accounted_for = set(order), set()
         self._forkserver.send(Start(order))
         return {worker.local_rank: worker.global_rank for worker in workers}
+
+    def _variables(self, worker: Worker) -> dict[str, str]:
+        """The names are torchrun's, so that scripts run under both."""
+        rendezvous = self._handler
+        values = {
+            "RANK": worker.global_rank,
+            "WORLD_SIZE": worker.world_size,
+            "LOCAL_RANK": worker.local_rank,
+            "LOCAL_WORLD_SIZE": self._job.processes or 1,
+            "GROUP_RANK": rendezvous.rank,
+            "GROUP_WORLD_SIZE": rendezvous.count,
+            "ROLE_RANK": worker.global_rank,
+            "ROLE_WORLD_SIZE": worker.world_size,
+            "ROLE_NAME": "default",
+            "MASTER_ADDR": rendezvous.address,
+            "MASTER_PORT": rendezvous.processes_port,
+            "TORCHELASTIC_RESTART_COUNT": rendezvous.attempt,
+            "TORCHELASTIC_MAX_RESTARTS": self._job.restarts,
+            "TORCHELASTIC_RUN_ID": rendezvous.get_run_id(),
+            "TORCHELASTIC_USE_AGENT_STORE": True,
+        }
+        return {name: str(value) for name, value in values.items()}
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         self._listen()

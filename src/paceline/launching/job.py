@@ -1,4 +1,4 @@
-"""What to start and where, and its ranks' environment, whose names are torchrun's."""
+"""What to start, where, and with how many threads."""
 
 import contextlib
 import math
@@ -77,37 +77,3 @@ def usable_cores() -> int:
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         return max(1, min(cores or 1, quota // period))
     return cores or 1
-
-
-def process_variables(
-    *,
-    rank: int,
-    size: int,
-    local_rank: int,
-    local_size: int,
-    machine_rank: int,
-    machines: int,
-    address: str,
-    port: int,
-    attempt: int,
-    restarts: int,
-    run_id: str,
-) -> dict[str, str]:
-    values = {
-        "RANK": rank,
-        "WORLD_SIZE": size,
-        "LOCAL_RANK": local_rank,
-        "LOCAL_WORLD_SIZE": local_size,
-        "GROUP_RANK": machine_rank,
-        "GROUP_WORLD_SIZE": machines,
-        "ROLE_RANK": rank,
-        "ROLE_WORLD_SIZE": size,
-        "ROLE_NAME": "default",
-        "MASTER_ADDR": address,
-        "MASTER_PORT": port,
-        "TORCHELASTIC_RESTART_COUNT": attempt,
-        "TORCHELASTIC_MAX_RESTARTS": restarts,
-        "TORCHELASTIC_RUN_ID": run_id,
-        "TORCHELASTIC_USE_AGENT_STORE": True,
-    }
-    return {name: str(value) for name, value in values.items()}

@@ -15,6 +15,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from paceline.environment import patched
 from paceline.launching.job import Job
 
 _MODULES = ("torch", "torch._dynamo", "paceline.group")
@@ -37,7 +38,8 @@ def preload(job: Job, *, interrupt: int) -> None:
     named = rf"""["'](?:{_READ_ON_IMPORT}|[A-Z]+_VISIBLE_DEVICES)["']"""
     if re.search(named.encode(), _source(job)):
         return
-    with _ending_on_input(interrupt), _variable("PYTORCH_NVML_BASED_CUDA_CHECK", "1"):
+    check = "PYTORCH_NVML_BASED_CUDA_CHECK"
+    with _ending_on_input(interrupt), patched(**{check: os.environ.get(check, "1")}):
         _import_for_good(_MODULES)
     if not _is_safe_to_fork():
         os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:], _ALREADY_TRIED])
@@ -123,12 +125,3 @@ def _ending_on_input(descriptor: int) -> Iterator[None]:
         signal.raise_signal(signal.SIGIO)
     yield
     fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
-
-
-@contextlib.contextmanager
-def _variable(name: str, value: str) -> Iterator[None]:
-    was_set = name in os.environ
-    os.environ.setdefault(name, value)
-    yield
-    if not was_set:
-        del os.environ[name]

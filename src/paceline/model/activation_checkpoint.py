@@ -1,12 +1,10 @@
 """Activation checkpointing, in place: the model keeps its modules and its keys."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from paceline.model.blocks import transformers_models
@@ -60,31 +58,25 @@ class _Recomputed:
 
         options: dict[str, Any] = {}
         if self._buffers:
-            found = [getattr(module, name).clone() for module, name in self._buffers]
-            again = functools.partial(self._buffers_as, found)
-            options["context_fn"] = lambda: (contextlib.nullcontext(), _Reusable(again))
+            again = _EarlierBuffers(self._buffers)
+            options["context_fn"] = lambda: (contextlib.nullcontext(), again)
         return checkpoint(forward, *args, *kwargs.values(), use_reentrant=False, **options)
 
-    @contextlib.contextmanager
-    def _buffers_as(self, found: list[Tensor]) -> Iterator[None]:
-        """The second run sees what the first saw, and BatchNorm counts the batch once."""
-        live = [module._buffers[name] for module, name in self._buffers]
-        for (module, name), buffer in zip(self._buffers, found, strict=True):
+
+class _EarlierBuffers:
+    """The second run sees what the first saw, and BatchNorm counts the batch once.
+
+    It is entered by each backward pass through the graph, of which a gradient penalty makes two.
+    """
+
+    def __init__(self, places: list[tuple[nn.Module, str]]) -> None:
+        self._earlier = [(module, name, getattr(module, name).clone()) for module, name in places]
+
+    def __enter__(self) -> None:
+        self._live = [(module, name, module._buffers[name]) for module, name, _ in self._earlier]
+        for module, name, buffer in self._earlier:
             module._buffers[name] = buffer.clone()
-        try:
-            yield
-        finally:
-            for (module, name), kept in zip(self._buffers, live, strict=True):
-                module._buffers[name] = kept
 
-
-class _Reusable(contextlib.ExitStack):
-    """Each backward pass through a graph recomputes it, as under a gradient penalty."""
-
-    def __init__(self, make: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
-        super().__init__()
-        self._make = make
-
-    def __enter__(self) -> "_Reusable":
-        self.enter_context(self._make())
-        return self
+    def __exit__(self, *_: object) -> None:
+        for module, name, buffer in self._live:
+            module._buffers[name] = buffer

@@ -1,6 +1,5 @@
 """Starting every process from one model: the same shape, on its device, with the same weights."""
 
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch.optim import Optimizer
 from paceline._torch.modules import convert_tensors, is_persistent
 from paceline.group.communicator import Communicator
 from paceline.model.meta_init import allocate
-from paceline.optim.optimizers import parameters_of
+from paceline.optim.state import move_state
 from paceline.tensors.memory import as_bytes, bundles
 from paceline.tensors.rng import derive_seed
 
@@ -57,18 +56,13 @@ def place(model: nn.Module, optimizers: Sequence[Optimizer], device: torch.devic
     allocate(model, optimizers, device)
     convert_tensors(model, lambda tensor: tensor.to(device))
     for optimizer in optimizers:
-        for parameter in parameters_of(optimizer):
-            state = optimizer.state.get(parameter, {})
-            for key, value in state.items():
-                if isinstance(value, Tensor) and key != "step":
-                    state[key] = value.to(parameter.device)
+        move_state(optimizer)
 
 
 def broadcast_weights(comm: Communicator, model: nn.Module) -> None:
-    buffers = (buffer for _, buffer in persistent_buffers(model))
-    tensors = [t for t in itertools.chain(model.parameters(), buffers) if not t.is_meta]
+    tensors = [*model.parameters(), *(buffer for _, buffer in persistent_buffers(model))]
     with comm.tracked("the sending of the main process's weights"):
-        broadcast_from_main(comm, tensors)
+        broadcast_from_main(comm, [tensor for tensor in tensors if not tensor.is_meta])
 
 
 @torch.no_grad()

@@ -1,5 +1,7 @@
 """An optimizer's state by parameter name, which reads the same under every strategy."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,8 +10,18 @@ from torch.optim import Optimizer
 
 from paceline.optim.optimizers import _names, parameters_of
 
+Target = Callable[[Tensor, str, Any], Any]  # Of a parameter, and a key and value of its state.
+
 # These say how a step is computed on this machine, not what it computes.
 _IMPLEMENTATION = ("fused", "foreach", "capturable")
+
+
+def move_state(optimizer: Optimizer) -> None:
+    """To each parameter's device. Step counts stay where the kernel wants them."""
+    for parameter, state in optimizer.state.items():
+        for key, value in state.items() if isinstance(parameter, Tensor) else ():
+            if isinstance(value, Tensor) and key != "step":
+                state[key] = value.to(parameter.device)
 
 
 def named_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
@@ -47,24 +59,31 @@ def check_groups(model: nn.Module, optimizer: Optimizer, saved: dict[str, Any]) 
             )
 
 
-def plan_state(model: nn.Module, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-    """Whatever has a parameter's shape is laid out as that parameter is."""
+def plan_state(
+    model: nn.Module, optimizer: Optimizer, saved: dict[str, Any], target: Target | None = None
+) -> dict[str, Any]:
+    """`saved`, with tensors to fill. `target` gives those of a back end that divides them."""
     check_groups(model, optimizer, saved)
+    return map_state(model, saved, target or functools.partial(laid_out_alike, optimizer))
+
+
+def laid_out_alike(optimizer: Optimizer, parameter: Tensor, key: str, value: Any) -> Any:
+    """Whatever has a parameter's shape is laid out as that parameter is."""
+    if not isinstance(value, Tensor) or value.shape != parameter.shape or not value.dim():
+        return value
+    live = optimizer.state.get(parameter, {}).get(key)
+    if isinstance(live, Tensor) and (live.shape, live.dtype) == (value.shape, value.dtype):
+        return live
+    return torch.empty_like(parameter, dtype=value.dtype, requires_grad=False)
+
+
+def map_state(model: nn.Module, named: dict[str, Any], change: Target) -> dict[str, Any]:
     parameters = dict(model.named_parameters())
-
-    def target(parameter: Tensor, key: str, value: Any) -> Any:
-        if not isinstance(value, Tensor) or value.shape != parameter.shape or not value.dim():
-            return value
-        live = optimizer.state.get(parameter, {}).get(key)
-        if isinstance(live, Tensor) and (live.shape, live.dtype) == (value.shape, value.dtype):
-            return live
-        return torch.empty_like(parameter, dtype=value.dtype, requires_grad=False)
-
-    state = {
-        name: {key: target(parameters[name], key, value) for key, value in values.items()}
-        for name, values in saved["state"].items()
+    changed = {
+        name: {key: change(parameters[name], key, value) for key, value in values.items()}
+        for name, values in named["state"].items()
     }
-    return saved | {"state": state}
+    return named | {"state": changed}
 
 
 def load_named_state(model: nn.Module, optimizer: Optimizer, state: dict[str, Any]) -> None:

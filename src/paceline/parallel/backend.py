@@ -19,6 +19,7 @@ from paceline.group.communicator import Communicator
 from paceline.group.group import comm_of
 from paceline.model.compile import check_compilable, compile_blocks
 from paceline.model.float8 import convert_to_float8
+from paceline.model.placement import place
 from paceline.model.precision import FLOAT8, Precision, autocast
 from paceline.optim import gradients, step
 from paceline.optim.grad_norm import LocalGradients, global_norm
@@ -215,3 +216,11 @@ def apply_float8_and_compile(setup: Setup) -> None:
         convert_to_float8(setup.model, emulate=emulate, split_over=setup.axes.tensor.size)
     if setup.compile:
         compile_blocks(setup.model)
+
+
+class LocalBackend(Backend):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        apply_float8_and_compile(setup)
+        place(setup.model, setup.optimizers, self.device)
+        self.take_parameters()

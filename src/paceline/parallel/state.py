@@ -11,7 +11,14 @@ from torch.optim import Optimizer
 from paceline.group.communicator import Communicator
 from paceline.model.loading import Unmatched, load_weights
 from paceline.model.meta_init import MetaInit
-from paceline.optim.state import check_groups, load_named_state, named_state, plan_state
+from paceline.optim.state import (
+    Target,
+    check_groups,
+    load_named_state,
+    map_state,
+    named_state,
+    plan_state,
+)
 from paceline.tensors.sharded import ShardedValue, is_dtensor, parts_of
 
 # torch's optimizers keep one of these for a parameter, not one for each element.
@@ -23,6 +30,7 @@ class BackendState:
 
     Attributes:
         meta_init: what was built on the meta device and has no values yet.
+        targets: for an optimizer that divides its state, the tensors that a checkpoint fills.
     """
 
     meta_init: MetaInit
@@ -31,6 +39,7 @@ class BackendState:
         self.model = model
         self.optimizers = optimizers
         self.world = world
+        self.targets: dict[Optimizer, Target] = {}
 
     def shapes(self) -> list[tuple[int, ...]]:
         """Of the whole model's parameters."""
@@ -68,7 +77,8 @@ class BackendState:
 
     def plan_optimizer_states(self, saved: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """`saved`, with tensors to fill in place of its meta tensors. It changes nothing."""
-        return [plan_state(self.model, *pair) for pair in zip(self.optimizers, saved, strict=True)]
+        pairs = zip(self.optimizers, saved, strict=True)
+        return [plan_state(self.model, one, state, self.targets.get(one)) for one, state in pairs]
 
     def load_optimizer_states(self, states: list[dict[str, Any]]) -> None:
         for optimizer, state in zip(self.optimizers, states, strict=True):
@@ -162,12 +172,10 @@ class LocalShardState(BackendState):
     def _mapped(
         self, state: dict[str, Any], change: Callable[[Part, str, Any], Any]
     ) -> dict[str, Any]:
-        changed = dict(state["state"])
-        for name, parameter in self.model.named_parameters():
-            if name in changed and parameter in self.parts:
-                part = self.parts[parameter]
-                changed[name] = {key: change(part, key, v) for key, v in changed[name].items()}
-        return state | {"state": changed}
+        def of_part(parameter: Tensor, key: str, value: Any) -> Any:
+            return change(self.parts[parameter], key, value) if parameter in self.parts else value
+
+        return map_state(self.model, state, of_part)
 
     def _whole(self, tensor: Tensor) -> Tensor:
         if tensor not in self.parts:

@@ -16,13 +16,7 @@ def map_tensors(change: Callable[[Any], Any], value: Any) -> Any:
         return change(value)
     # A BatchEncoding's `to` would move the user's own batch; a TensorDict must move as a whole.
     if isinstance(value, dict | UserDict) or (isinstance(value, Mapping) and not _has_to(value)):
-        items = {key: map_tensors(change, item) for key, item in value.items()}
-        if not isinstance(value, MutableMapping):
-            return type(value)(items)  # type: ignore[call-arg]
-        changed = copy.copy(value)
-        for key, item in items.items():
-            changed[key] = item
-        return changed
+        return refill(value, {key: map_tensors(change, item) for key, item in value.items()})
     # Before tuples: a PackedSequence is one, and keeps a part of itself on the CPU.
     if _has_to(value):
         return change(value)
@@ -52,3 +46,15 @@ def named_fields(value: Any) -> dict[str, Any]:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return {}
+
+
+def refill(mapping: Any, items: dict[Any, Any]) -> Any:
+    """A mapping of this one's type, keys and attributes, with other values."""
+    if type(mapping) is dict:
+        return items
+    if not isinstance(mapping, MutableMapping):
+        return type(mapping)(items)
+    filled = copy.copy(mapping)
+    for key, value in items.items():
+        filled[key] = value
+    return filled

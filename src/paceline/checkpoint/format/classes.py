@@ -1,9 +1,11 @@
-"""Enums and named tuples, stored by their class's name. Loading imports nothing."""
+"""Enums and named tuples, stored by their class's name. Loading imports nothing of a user's."""
 
 import enum
 import sys
 from dataclasses import dataclass
 from typing import Any, TypeGuard
+
+from paceline import moved
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ def named_tuple(name: str, fields: dict[str, Any]) -> Any:
 
 def _named(name: str) -> Any:
     module, _, path = name.partition(":")
+    if moved.has_moved(module):
+        return moved.find(module, path)
     found: Any = sys.modules.get(module)
     for part in path.split("."):
         found = getattr(found, "__dict__", {}).get(part)

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
@@ -19,6 +19,7 @@ from paceline.compat.data import loaders
 from paceline.compat.optimizers import AcceleratedOptimizer, AcceleratedScheduler
 from paceline.compat.utils.inspection import extract_model_from_parallel
 from paceline.optim.optimizers import prefer_fused
+from paceline.optim.state import move_state
 from paceline.parallel import DDP
 
 
@@ -127,10 +128,7 @@ class Preparing(Core):
         models.follow_sharding(prepared)
         prefer_fused(plain, nn.ModuleList(self._models))
         if self.device_placement if device_placement is None else device_placement:
-            for parameter, state in plain.state.items():
-                for key, value in state.items() if isinstance(parameter, Tensor) else ():
-                    if isinstance(value, Tensor) and key != "step":
-                        state[key] = value.to(parameter.device)
+            move_state(plain)
         if prepared not in self._optimizers:
             self._optimizers.append(prepared)
         return prepared

@@ -1,4 +1,4 @@
-"""The calls inside a training loop."""
+"""The calls inside a training loop, and its collectives."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -12,9 +12,10 @@ from paceline._torch.optim import is_scaled
 from paceline.compat.accelerator.preparing import Preparing
 from paceline.compat.backends import deepspeed_engine, models
 from paceline.compat.backends.reduction import reduction_of
-from paceline.compat.data import loops
+from paceline.compat.data import loops, metric_gathering
 from paceline.compat.settings import AutocastKwargs
 from paceline.compat.shim.unsupported import refusal
+from paceline.compat.utils import operations
 from paceline.optim import gradients
 from paceline.optim.grad_norm import cpu_norm
 from paceline.tensors.sharded import is_dtensor
@@ -150,6 +151,30 @@ class Training(Preparing):
     @property
     def optimizer_step_was_skipped(self) -> bool:
         return any(optimizer.step_was_skipped for optimizer in self._optimizers)
+
+    def gather(self, tensor: Any) -> Any:
+        return operations.gather(tensor)
+
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        """Every process's samples in order, without those that the loader added as padding."""
+        return metric_gathering.gather_for_metrics(input_data, use_gather_object)
+
+    def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
+        return operations.reduce(tensor, reduction, scale)
+
+    def pad_across_processes(
+        self, tensor: Any, dim: int = 0, pad_index: int = 0, pad_first: bool = False
+    ) -> Any:
+        return operations.pad_across_processes(tensor, dim, pad_index, pad_first)
+
+    def set_trigger(self) -> None:
+        """Any one process may call it. It sends nothing."""
+        self._trigger = True
+
+    def check_trigger(self) -> bool:
+        """Whether any process has set the trigger since the last check."""
+        mine, self._trigger = self._trigger, False
+        return any(loops.together().all_gather("check_trigger", mine))
 
     def maybe_context_parallel(
         self, buffers: Any = None, buffer_seq_dims: Any = None, no_restore_buffers: Any = None

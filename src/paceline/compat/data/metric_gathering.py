@@ -10,7 +10,8 @@ from torch import Tensor
 
 from paceline.compat.data import loops
 from paceline.compat.utils.operations import collect, join_rows
-from paceline.compat.utils.structures import honor_type, leaves, refill
+from paceline.compat.utils.structures import honor_type, leaves
+from paceline.tensors.nested import refill
 
 
 def gather_for_metrics(value: Any, as_objects: bool) -> Any:

@@ -2,8 +2,9 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
 from typing import Any
+
+from paceline.environment import patched
 
 _TRUE = ("1", "true", "t", "yes", "y", "on")
 _FALSE = ("0", "false", "f", "no", "n", "off")
@@ -48,16 +49,6 @@ def parse_choice_from_env(key: str, default: str = "no") -> str:
     return os.environ.get(key, str(default))
 
 
-@contextlib.contextmanager
-def patch_environment(**kwargs: Any) -> Iterator[None]:
+def patch_environment(**kwargs: Any) -> contextlib.AbstractContextManager[None]:
     """Set variables, their names in capitals, for the length of a block."""
-    earlier = {name.upper(): os.environ.get(name.upper()) for name in kwargs}
-    os.environ.update({name.upper(): str(value) for name, value in kwargs.items()})
-    try:
-        yield
-    finally:
-        for name, value in earlier.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+    return patched(**{name.upper(): str(value) for name, value in kwargs.items()})

@@ -1,14 +1,13 @@
 """Functions over the tensors in nested lists, tuples and mappings. None of them communicates."""
 
-import copy
 import functools
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from paceline.tensors.nested import map_tensors
+from paceline.tensors.nested import map_tensors, refill
 
 
 def is_torch_tensor(tensor: Any) -> bool:
@@ -22,18 +21,6 @@ def is_namedtuple(data: Any) -> bool:
 def honor_type(obj: Any, generator: Iterable[Any]) -> Any:
     """A list or tuple of `obj`'s own type."""
     return type(obj)(*generator) if is_namedtuple(obj) else type(obj)(generator)
-
-
-def refill(mapping: Any, items: dict[Any, Any]) -> Any:
-    """A mapping of this one's type and keys, with other values."""
-    if type(mapping) is dict:
-        return items
-    if not isinstance(mapping, MutableMapping):
-        return type(mapping)(items)
-    filled = copy.copy(mapping)
-    for key, value in items.items():
-        filled[key] = value
-    return filled
 
 
 def recursively_apply(

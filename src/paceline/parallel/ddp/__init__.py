@@ -4,11 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import get_args
 
-from paceline.parallel.backend import Backend, Setup
+from paceline.parallel.backend import Backend, LocalBackend, Setup
 from paceline.parallel.ddp.backend import DDPBackend
 from paceline.parallel.ddp.compression import Compression, check_compressible
 from paceline.parallel.ddp.sharded_optimizer import ShardedOptimizerBackend, check_shardable
-from paceline.parallel.local import LocalBackend
 from paceline.parallel.tensor.plan import TensorPlan, check_plan, planned_layers
 
 

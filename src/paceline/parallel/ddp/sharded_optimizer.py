@@ -8,19 +8,18 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from paceline._torch.optim import prepend_step_post_hook
 from paceline.group.communicator import Communicator
 from paceline.optim import optimizers
 from paceline.optim.optimizers import TORCH_KINDS, works_by_element
-from paceline.optim.state import check_groups, plan_state
+from paceline.optim.state import laid_out_alike
 from paceline.parallel.backend import Setup
 from paceline.parallel.ddp.backend import DDPBackend
 from paceline.parallel.ddp.buckets import fill_buckets
 from paceline.parallel.ddp.shares import SavedShare, Share, exchange
-from paceline.parallel.state import BackendState
 from paceline.tensors.device import Number
 from paceline.tensors.sharded import ShardedValue
 
@@ -47,7 +46,7 @@ class ShardedOptimizerBackend(DDPBackend):
             OptimizerSharding(self.comm, optimizer, self._sparse, self._bucket_bytes)
             for optimizer in self.optimizers
         ]
-        self.state = _ShardedOptimizerState(self.state, self._shardings)
+        self.state.targets = {one.optimizer: one.target for one in self._shardings}
 
     def update(self, clip_factor: Number | None, skip: Tensor | None = None) -> None:
         try:
@@ -57,16 +56,6 @@ class ShardedOptimizerBackend(DDPBackend):
                 sharding.put_back()
 
 
-class _ShardedOptimizerState(BackendState):
-    def __init__(self, plain: BackendState, shardings: list["OptimizerSharding"]) -> None:
-        super().__init__(plain.model, plain.optimizers, plain.world)
-        self._shardings = shardings
-
-    def plan_optimizer_states(self, saved: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        pairs = zip(self._shardings, saved, strict=True)
-        return [sharding.plan(self.model, state) for sharding, state in pairs]
-
-
 class OptimizerSharding:
     """`optimizer.state[parameter]` holds flat shares. `whole` are ids of those not to divide."""
 
@@ -74,7 +63,7 @@ class OptimizerSharding:
         self, comm: Communicator, optimizer: Optimizer, whole: set[int], message_bytes: float
     ) -> None:
         self._comm = comm
-        self._optimizer = optimizer
+        self.optimizer = optimizer
         self._whole = whole
         self._message_bytes = message_bytes
         self._shares: dict[Tensor, Share | None] = {}
@@ -89,31 +78,21 @@ class OptimizerSharding:
         optimizer.register_load_state_dict_pre_hook(self._before_load)
         vars(optimizer)[optimizers.SHARDED_MARK] = True
 
-    def plan(self, model: nn.Module, saved: dict[str, Any]) -> dict[str, Any]:
-        """As `plan_state`, but with room for this process's shares alone."""
-        check_groups(model, self._optimizer, saved)
-        parameters = dict(model.named_parameters())
-
-        def target(parameter: Tensor, key: str, value: Any) -> Any:
-            share = self._share(parameter)
-            if share is None or not _is_like(value, parameter):
-                return value
-            live = self._optimizer.state.get(parameter, {}).get(key)
-            if live is None or live.dtype != value.dtype:
-                live = parameter.new_empty(share.stop - share.start, dtype=value.dtype)
-            return SavedShare(share, live)
-
-        split = {
-            name: {key: target(parameters[name], key, value) for key, value in values.items()}
-            for name, values in saved["state"].items()
-        }
-        return plan_state(model, self._optimizer, saved | {"state": split})
+    def target(self, parameter: Tensor, key: str, value: Any) -> Any:
+        """For a checkpoint to fill: room for this rank's share alone."""
+        share = self._share(parameter)
+        if share is None or not _is_like(value, parameter):
+            return laid_out_alike(self.optimizer, parameter, key, value)
+        live = self.optimizer.state.get(parameter, {}).get(key)
+        if live is None or live.dtype != value.dtype:
+            live = parameter.new_empty(share.stop - share.start, dtype=value.dtype)
+        return SavedShare(share, live)
 
     def put_back(self) -> None:
         """Give the optimizer the model's parameters again, with any state that the step made."""
         if self._set_aside is None:
             return
-        optimizer, (members, state) = self._optimizer, self._set_aside
+        optimizer, (members, state) = self.optimizer, self._set_aside
         for group, parameters in zip(optimizer.param_groups, members, strict=True):
             group["params"] = parameters
         for parameter, proxy in self._proxies.items():
@@ -163,7 +142,7 @@ class OptimizerSharding:
     def _numbered(self, saved: dict[str, Any]) -> Iterator[tuple[int, Tensor]]:
         """The parameters that have state. torch itself refuses groups that do not fit."""
         numbers = (number for group in saved["param_groups"] for number in group["params"])
-        pairs = zip(numbers, optimizers.parameters_of(self._optimizer), strict=False)
+        pairs = zip(numbers, optimizers.parameters_of(self.optimizer), strict=False)
         return ((number, parameter) for number, parameter in pairs if number in saved["state"])
 
     def _taken(self, parameter: Tensor, state: dict[str, Any]) -> dict[str, Any]:

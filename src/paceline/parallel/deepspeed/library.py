@@ -2,15 +2,14 @@
 
 import contextlib
 import functools
-import os
 import warnings
-from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import nn
 
+from paceline.environment import patched
 from paceline.extras import require
 from paceline.group.communicator import Communicator
 from paceline.model.placement import place
@@ -21,7 +20,7 @@ from paceline.parallel.root import Holder
 def connect(comm: Communicator) -> ModuleType:
     """The `deepspeed` package, on `comm`'s device and torch's default process group."""
     kind = comm.device.type
-    with _variables(DS_ACCELERATOR=kind):
+    with patched(DS_ACCELERATOR=kind):
         deepspeed = require("deepspeed", extra="deepspeed")
         chosen = deepspeed.get_accelerator().device_name()
     if chosen != kind:
@@ -66,7 +65,7 @@ def whole_shape(parameter: torch.Tensor) -> torch.Size:
 
 def device_named(device: torch.device) -> contextlib.AbstractContextManager[None]:
     """DeepSpeed takes its device's index from LOCAL_RANK, which only some launchers set to that."""
-    return _variables(LOCAL_RANK=str(device.index or 0), OMPI_COMM_WORLD_LOCAL_RANK=None)
+    return patched(LOCAL_RANK=str(device.index or 0), OMPI_COMM_WORLD_LOCAL_RANK=None)
 
 
 def _with_linears_of_its_own(model: nn.Module, config: dict[str, Any]) -> dict[str, Any]:
@@ -84,21 +83,3 @@ def _with_linears_of_its_own(model: nn.Module, config: dict[str, Any]) -> dict[s
             if type(module).forward is nn.Linear.forward and "forward" not in vars(module):
                 module.forward = functools.partial(forward, module)  # type: ignore[arg-type]
     return config | {ZERO: config[ZERO] | {"memory_efficient_linear": False}}
-
-
-@contextlib.contextmanager
-def _variables(**values: str | None) -> Iterator[None]:
-    earlier = {name: os.environ.get(name) for name in values}
-    _assign(values)
-    try:
-        yield
-    finally:
-        _assign(earlier)
-
-
-def _assign(values: dict[str, str | None]) -> None:
-    for name, value in values.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value

@@ -7,9 +7,8 @@ from torch import nn
 
 from paceline.model.activation_checkpoint import check_recomputable, recompute_activations
 from paceline.model.placement import refuse_differences
-from paceline.parallel.backend import Backend, Setup
+from paceline.parallel.backend import Backend, LocalBackend, Setup
 from paceline.parallel.fsdp.units import choose_units
-from paceline.parallel.local import LocalBackend
 from paceline.parallel.tensor.plan import TensorPlan, check_plan, planned_layers
 
 _SWITCHES = (

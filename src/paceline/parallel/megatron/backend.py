@@ -9,10 +9,9 @@ from torch import Tensor
 from paceline.model.placement import broadcast_from_main, persistent_buffers
 from paceline.optim import gradients
 from paceline.optim.grad_norm import LocalGradients
-from paceline.parallel.backend import Backend, Setup
+from paceline.parallel.backend import Backend, LocalBackend, Setup
 from paceline.parallel.ddp import DDP
 from paceline.parallel.ddp.backend import DDPBackend
-from paceline.parallel.local import LocalBackend
 from paceline.parallel.megatron.checks import configs_of
 from paceline.parallel.megatron.library import reseed
 from paceline.parallel.state import LocalShardState
