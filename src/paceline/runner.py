@@ -164,7 +164,7 @@ class Runner:
 
     def count_steps(self) -> int:
         """The run's number of updates, say for a scheduler. Every process calls it."""
-        return len(self._dealt_steps())
+        return len(self._train_steps())
 
     def fit(self) -> Mapping[str, Any]:
         """Train to the end, or until asked to stop. Returns the latest evaluation's values."""
@@ -191,7 +191,7 @@ class Runner:
 
     def _loop(self, history: "_History", evaluates: bool) -> None:
         settings = self.settings
-        for step in self._dealt_steps():
+        for step in self._train_steps():
             values, improved = dict(self.train_step(step) or {}), False
             if evaluating := evaluates and self._is_due(step, settings.evaluate_every):
                 values["eval"] = latest = dict(self.evaluate())
@@ -222,7 +222,7 @@ class Runner:
         epochs = 1 if epochs is max_steps is None else epochs
         return step.index + 1 == max_steps or (step.ends_epoch and step.epoch + 1 == epochs)
 
-    def _dealt_steps(self) -> Steps[Any]:
+    def _train_steps(self) -> Steps[Any]:
         if self.train_loader is None:
             raise ValueError("There is nothing to train on. Assign self.train_loader first.")
         names = ("batches_per_step", "epochs", "max_steps", "seed")
@@ -235,7 +235,7 @@ class Runner:
 
     def _prepare(self) -> "_History":
         if self._history is None:
-            steps, history = self._dealt_steps(), _History()
+            steps, history = self._train_steps(), _History()
             state = self._with_engines(_registered(vars(self)))
             state |= {"_steps": steps, "_history": history}
             folder, keep = self.settings.folder, self.settings.keep

@@ -14,7 +14,7 @@ from torch.utils.data import BatchSampler, DataLoader, random_split
 
 import paceline
 from paceline import Steps
-from paceline.data.fingerprints import of_batch
+from paceline.data.checks import fingerprint_batch
 from tests.data.loaders import Resumable, Rows, global_batches, whole_steps
 from tests.harness import distributed
 
@@ -133,7 +133,11 @@ def test_a_fingerprint_reads_any_batch_and_only_its_contents():
         odd += [np.array([object()]), object(), "\ud800", np.datetime64("2020"), torch.tensor(True)]
         return {"odd": odd, 1: torch.full((2, 3), value, dtype=torch.bfloat16).T.requires_grad_()}
 
-    assert of_batch(batch(1)) == of_batch(dict(reversed(batch(1).items()))) != of_batch(batch(2))
+    assert (
+        fingerprint_batch(batch(1))
+        == fingerprint_batch(dict(reversed(batch(1).items())))
+        != fingerprint_batch(batch(2))
+    )
 
 
 @distributed(2)

@@ -14,7 +14,7 @@ from torch import nn
 import paceline
 from paceline import DDP, FSDP
 from paceline.group import OutOfStepError
-from paceline.parallel.ddp.shares import SavedShare, Share
+from paceline.parallel.ddp.sharded_optimizer import SavedShare, Share
 from tests.conformance import CHECKS, Run, Subject, batches_of, reference
 from tests.harness import distributed, run
 from tests.reference import assert_same, seeded, windows

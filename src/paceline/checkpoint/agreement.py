@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from paceline.group import OutOfStepError
-from paceline.group.communicator import Communicator
+from paceline.group import Communicator, OutOfStepError
 
 T = TypeVar("T")
 

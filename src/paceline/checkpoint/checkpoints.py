@@ -11,19 +11,16 @@ from typing import Any, SupportsIndex, TypeVar
 
 import xxhash
 
-from paceline.checkpoint import generators, replica_check
+from paceline.checkpoint import replica_check
 from paceline.checkpoint.agreement import on_main, together
-from paceline.checkpoint.discovery import choose
 from paceline.checkpoint.format.reader import Reader
-from paceline.checkpoint.loading import Load
-from paceline.checkpoint.objects import Stateful, listed, state_of
+from paceline.checkpoint.loading import Load, choose
+from paceline.checkpoint.objects import Generator, SavedGenerator, Stateful, listed, state_of
 from paceline.checkpoint.planning import SavePlan, holdings
 from paceline.checkpoint.staging import Snapshot, StagingBuffers, Survey
 from paceline.checkpoint.storage import commit, folder as folders
-from paceline.checkpoint.storage.background import Background, Write
-from paceline.checkpoint.writing import write_checkpoint
-from paceline.group.communicator import Communicator
-from paceline.group.group import Group, comm_of
+from paceline.checkpoint.writing import Background, Write, write_checkpoint
+from paceline.group import Communicator, Group, comm_of
 from paceline.group.subgroups import background_comm
 from paceline.tensors.metric_states import Resumable, holds_only_torchmetrics
 
@@ -49,7 +46,7 @@ class Checkpoints:
         self,
         world: Group,
         folder: str | os.PathLike[str],
-        state: Mapping[str, Stateful | generators.Generator],
+        state: Mapping[str, Stateful | Generator],
         *,
         keep: int | None = None,
     ) -> None:
@@ -223,8 +220,8 @@ def _checked_objects(state: Mapping[str, Any], rank: int) -> dict[str, Stateful]
     for name, obj in state.items():
         if holds_only_torchmetrics(obj):  # Its own state_dict leaves out what it has seen.
             objects[name] = Resumable(obj)
-        elif isinstance(obj, generators.Generator):
-            objects[name] = generators.Own(obj, rank)
+        elif isinstance(obj, Generator):
+            objects[name] = SavedGenerator(obj, rank)
         elif not all(callable(getattr(obj, m, None)) for m in ("state_dict", "load_state_dict")):
             raise TypeError(
                 f"state[{name!r}] is a {type(obj).__name__}, which lacks state_dict or "

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from paceline.checkpoint.discovery import choose
 from paceline.checkpoint.format.manifest import MANIFEST, STATE, Manifest
 from paceline.checkpoint.format.reader import Reader
 from paceline.checkpoint.format.tensor_files import Streamed
+from paceline.checkpoint.loading import choose
 from paceline.checkpoint.objects import listed, plain_key
-from paceline.group.communicator import Communicator
+from paceline.group import Communicator
 from paceline.group.context import DistributedContext
 
 

@@ -7,24 +7,26 @@ and any other is filled in place, from what is stored at the same place in the t
 """
 
 import dataclasses
+import random
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from paceline.checkpoint.format.classes import is_named_tuple
 from paceline.checkpoint.format.tensors import held, is_sharded
-from paceline.checkpoint.format.values import Place, spell
+from paceline.checkpoint.format.values import Place, is_named_tuple, spell
 from paceline.group import PerProcess
 from paceline.tensors.nested import refill
 from paceline.tensors.sharded import ShardedValue, is_dtensor
 
 _SHOWN = 6
+Generator: TypeAlias = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
 
 
 class Stateful(Protocol):
@@ -192,3 +194,44 @@ def _for_anything(current: Any, saved: Any, place: Place) -> Any:
     if isinstance(current, PerProcess) and isinstance(saved, PerProcess):
         return dataclasses.replace(saved, value=_for_anything(current.value, saved.value, place))
     return saved
+
+
+class SavedGenerator:
+    """Gives one of the user's generators a `state_dict`. It resumes as the global ones do."""
+
+    def __init__(self, generator: Generator, rank: int) -> None:
+        self._generator = generator
+        self._rank = rank
+
+    def state_dict(self) -> dict[str, Any]:
+        generator = self._generator
+        state: Any
+        if isinstance(generator, torch.Generator):
+            kind, state = f"torch {generator.device.type}", generator.get_state().numpy()
+        elif isinstance(generator, random.Random):
+            kind, state = "python", generator.getstate()
+        elif isinstance(generator, np.random.Generator):
+            state = generator.bit_generator.state
+            kind = f"numpy {state['bit_generator']}"
+        else:
+            state = generator.get_state(legacy=False)
+            kind = f"numpy legacy {state['bit_generator']}"
+        return {"generator": kind, "state": PerProcess(state)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        generator, states = self._generator, state["state"].saved
+        own = states[self._rank % len(states)]
+        if isinstance(generator, torch.Generator):
+            generator.set_state(torch.from_numpy(own))
+        elif isinstance(generator, random.Random):
+            generator.setstate(own)
+        elif isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = own
+        else:
+            generator.set_state(own)
+
+    def _plan_load(self, saved: Any) -> Any:
+        then = saved.get("generator") if isinstance(saved, dict) else None
+        if then != (now := self.state_dict()["generator"]):
+            raise ValueError(f"The generator is of the kind {now!r}, but was saved as {then!r}.")
+        return saved

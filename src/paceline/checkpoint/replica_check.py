@@ -9,7 +9,7 @@ import xxhash
 from paceline.checkpoint.format.values import spell
 from paceline.checkpoint.objects import listed
 from paceline.checkpoint.staging import Survey
-from paceline.group.communicator import Communicator
+from paceline.group import Communicator
 from paceline.tensors.memory import as_bytes
 
 _SAMPLED_ELEMENTS = 1024

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.checkpoint import generators
 from paceline.checkpoint.format.tensors import held, identity, is_raw, is_sharded
 from paceline.checkpoint.format.values import Encoder, Place, spell
 from paceline.checkpoint.planning import Chunk, Outline, SavePlan, outline_of
+from paceline.tensors.rng import global_rng_state
 from paceline.tensors.sharded import ShardedValue
 
 # A power of two, to which torch rounds pinned memory up.
@@ -78,7 +78,7 @@ class Survey:
         self.common = common = _Common()
         self.own = common.own
         self.state = {name: common.encode(tree, (name,)) for name, tree in trees.items()}
-        self.random = self.own.encode(generators.capture(device), ("random",))
+        self.random = self.own.encode(global_rng_state(device), ("random",))
 
     def contents(self) -> list[str]:
         """What must be alike on every process."""

@@ -87,8 +87,8 @@ def _talk(device: str | None) -> str:
     import torch
     import torch.distributed as dist
 
+    from paceline.group import comm_of
     from paceline.group.bootstrap.startup import init
-    from paceline.group.group import comm_of
     from paceline.group.transport.shared_memory import SharedMemoryTransport
 
     world = init(device=device, timeout=_TIMEOUT)

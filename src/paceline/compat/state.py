@@ -22,9 +22,8 @@ from paceline.compat.settings import (
 )
 from paceline.compat.shim.unsupported import refusal
 from paceline.compat.utils import environment
-from paceline.group import Group, init
+from paceline.group import Group, comm_of, init
 from paceline.group.bootstrap.startup import started_world
-from paceline.group.group import comm_of
 from paceline.parallel.deepspeed.library import connect as connect_deepspeed
 
 _TIMEOUT = timedelta(minutes=30)

@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
 from paceline._torch.modules import iterator_methods
-from paceline.data import fingerprints
+from paceline.data import checks
 from paceline.data.source import (
     Cursor,
     Epoch,
@@ -47,7 +47,9 @@ def is_indexed(loader: Any) -> bool:
 
 def first_batch(loader: Any) -> int | None:
     """Its fingerprint, where the batches are already in memory."""
-    return fingerprints.of_batch(loader[0]) if type(loader) in _SEQUENCES and len(loader) else None
+    return (
+        checks.fingerprint_batch(loader[0]) if type(loader) in _SEQUENCES and len(loader) else None
+    )
 
 
 class BatchRequest(NamedTuple):
@@ -86,7 +88,7 @@ class IndexedSource(Source):
         requests = (BatchRequest(epoch, *numbered) for numbered in enumerate(keys, start.taken))
         everyones, ahead = itertools.tee(requests)
         mine = (request for request in ahead if wanted(request.number))
-        order = fingerprints.of_keys(first, self._loader)
+        order = checks.fingerprint_keys(first, self._loader)
         return _IndexedCursor(everyones, self._load(epoch, mine), wanted, start.taken, order)
 
     def pass_over(self, epoch: Epoch) -> None:

@@ -3,19 +3,22 @@
 import contextlib
 import dataclasses
 import math
+import operator
 import warnings
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 import torch
 
+from paceline.data.checks import is_split
 from paceline.data.indexed import IndexedSource, first_batch, is_indexed
 from paceline.data.source import Cursor, Epoch, Place, Reading, Source
-from paceline.data.splits import is_split
 from paceline.data.streams import StreamSource, has_state, saved_state
-from paceline.group import Group
-from paceline.group.group import comm_of
+from paceline.group import Group, comm_of
+from paceline.tensors.device import to_device
+
+T = TypeVar("T")
 
 
 @dataclass(slots=True)
@@ -286,3 +289,46 @@ def round_robin(count: int, limits: Sequence[float], first: int) -> tuple[list[i
         count -= len(ranks)
         first = (ranks[-1] + 1) % len(limits)
     return given, first
+
+
+def checked_count(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or int(value) < least:
+        raise ValueError(f"{name}={value!r}: give a whole number, {least} or more.")
+    return operator.index(value)
+
+
+def shard(
+    world: Group, loader: Iterable[T], *, reading: Reading = "all", epoch: int | None = None
+) -> Generator[T, None, None]:
+    """This process's batches, on its device: `Group.split` for loaders. Every process calls it.
+
+    Args:
+        reading: who reads a stream: "all", "main", or each process its "own".
+        epoch: goes to `set_epoch`, and picks the shuffle and the augmentation. Passes with the
+            same seed and epoch are the same.
+    """
+    number = None if epoch is None else checked_count("epoch", epoch, least=0)
+    sharder = BatchSharder("shard", world, loader, reading)
+    comm = comm_of(world)
+    loop = comm.begin_loop()
+
+    def batches() -> Generator[T, None, None]:
+        for global_batch in one_batch_per_rank(
+            sharder, world.size, Epoch(sharder.seed, number), in_step=False
+        ):
+            for batch in global_batch.batches:
+                with comm.inside_loop(loop):
+                    yield to_device(batch, world.device)
+
+    return batches()
+
+
+def one_batch_per_rank(
+    sharder: BatchSharder, ranks: int, epoch: Epoch, *, in_step: bool
+) -> Generator[GlobalBatch, None, None]:
+    """Global batches of one batch a rank. Their `counts` can be trusted only `in_step`."""
+    if sharder.reading == "own" and not in_step:
+        for batch in sharder.own_batches(epoch):
+            yield GlobalBatch([batch], [1] * ranks)
+    else:
+        yield from sharder.global_batches(epoch, ranks)

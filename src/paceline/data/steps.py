@@ -1,17 +1,15 @@
 """`Steps`: a run's batches, grouped into optimizer updates, and the position among them."""
 
 import copy
-import operator
 import warnings
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from paceline.data.sharder import BatchSharder, GlobalBatch
+from paceline.data.sharder import BatchSharder, GlobalBatch, checked_count
 from paceline.data.source import Epoch, Place, Reading
 from paceline.data.streams import ONLY_ONCE, is_read_once
-from paceline.group import Group, PerProcess
-from paceline.group.group import comm_of
+from paceline.group import Group, PerProcess, comm_of
 from paceline.tensors.device import to_device
 from paceline.tensors.rng import checked_seed
 
@@ -271,9 +269,3 @@ def _nothing_in(start: _Position) -> str:
             "ended. Resume with the data that the run began with."
         )
     return _EMPTY if start.epoch == 0 else f"Epoch {start.epoch} has no batches: {ONLY_ONCE}"
-
-
-def checked_count(name: str, value: Any, least: int = 1) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or int(value) < least:
-        raise ValueError(f"{name}={value!r}: give a whole number, {least} or more.")
-    return operator.index(value)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from paceline.data import fingerprints
+from paceline.data import checks
 from paceline.data.source import (
     Cursor,
     Epoch,
@@ -103,7 +103,7 @@ class _StreamCursor(Cursor):
                 break
             self._read.append(batch)
             if number == 0:
-                self.order = fingerprints.of_batch(batch)
+                self.order = checks.fingerprint_batch(batch)
         return min(most, len(self._read))
 
     def take(self) -> Any:

@@ -22,11 +22,9 @@ from paceline.group import Grid, Group
 from paceline.group.group import group_of
 from paceline.model.loading import Unmatched
 from paceline.model.precision import Precision
-from paceline.optim.loss_scale import LossScale
-from paceline.optim.update import Update, Updater, check_clip_norm, check_schedulers
-from paceline.parallel import DDP, Strategy
+from paceline.optim.update import LossScale, Update, Updater, check_clip_norm, check_schedulers
+from paceline.parallel import DDP, Strategy, start_backend
 from paceline.parallel.backend import Axes, Setup
-from paceline.parallel.start import start_backend
 
 B = TypeVar("B")
 T = TypeVar("T")

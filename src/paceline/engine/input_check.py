@@ -7,7 +7,7 @@ import xxhash
 from torch import Tensor
 
 from paceline.data import Step
-from paceline.group.communicator import Communicator
+from paceline.group import Communicator
 from paceline.tensors.memory import as_bytes
 from paceline.tensors.nested import map_tensors
 

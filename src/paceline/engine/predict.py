@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from paceline.data.one_pass import one_batch_per_rank
-from paceline.data.sharder import BatchSharder
+from paceline.data.sharder import BatchSharder, one_batch_per_rank
 from paceline.data.source import Epoch
 from paceline.engine.step import run_function
 from paceline.parallel.backend import Backend

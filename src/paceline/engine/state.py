@@ -5,7 +5,7 @@ from typing import Any
 
 from paceline.engine.rng_tracker import RNGTracker
 from paceline.engine.step import TrainStep
-from paceline.optim.loss_scale import LossScale
+from paceline.optim.update import LossScale
 from paceline.parallel.backend import Backend
 
 _MOST_LINES = 8

@@ -21,8 +21,8 @@ from paceline.engine.loss import Result, read_loss
 from paceline.engine.rng_tracker import RNGTracker
 from paceline.group import OutOfStepError
 from paceline.model.buffers import BufferSync
-from paceline.optim.loss_scale import LossScale
 from paceline.optim.optimizers import KnownParameters
+from paceline.optim.update import LossScale
 from paceline.parallel.backend import Axes, Backend
 from paceline.parallel.registry import NO_BATCH, ForwardContext, extend_trace
 from paceline.tensors.device import AsyncHostCopy, Number, to_device, widest_float

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Self
 
-from paceline.group.group import Group, comm_of
+from paceline.group import Group, comm_of
 from paceline.launching.messages import signal_name
 
 _SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name))

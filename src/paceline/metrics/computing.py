@@ -5,8 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from paceline.group import Group
-from paceline.group.group import comm_of
+from paceline.group import Group, comm_of
 from paceline.metrics import accumulators
 from paceline.metrics.accumulators import Accumulator
 from paceline.tensors import metric_states as states

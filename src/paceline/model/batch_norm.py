@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from paceline._torch.autograd import version
 from paceline._torch.modules import BatchNorm
-from paceline.group.communicator import Communicator
+from paceline.group import Communicator
 
 
 def norm_layers(model: nn.Module) -> list[BatchNorm]:

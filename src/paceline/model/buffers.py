@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from paceline._torch.modules import is_persistent
-from paceline.group.communicator import Communicator
+from paceline.group import Communicator
 from paceline.model.batch_norm import RunningStatistics, norm_layers
 from paceline.model.placement import broadcast_from_main
 

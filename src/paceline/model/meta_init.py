@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from paceline._torch.modules import is_persistent
+from paceline._torch.modules import convert_tensors, is_persistent
 from paceline.model.parameters import holders, rebinding
 from paceline.tensors.sharded import is_dtensor
 
@@ -58,6 +58,12 @@ def _refuse(keys: list[str], *hook_arguments: Any) -> None:
             "First call engine.load_weights(path), or load a checkpoint. A part that no file "
             "holds, such as a new head, must be built on a real device."
         )
+
+
+def allocate_shards(model: nn.Module, device: torch.device) -> None:
+    """After `allocate`, for the DTensors."""
+    if any(parameter.is_meta for parameter in model.parameters()):
+        convert_tensors(model, lambda t: torch.empty_like(t, device=device) if t.is_meta else t)
 
 
 def allocate(model: nn.Module, optimizers: Sequence[Optimizer], device: torch.device) -> None:

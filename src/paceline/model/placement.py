@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from paceline._torch.modules import convert_tensors, is_persistent
-from paceline.group.communicator import Communicator
+from paceline.group import Communicator
 from paceline.model.meta_init import allocate
 from paceline.optim.state import move_state
 from paceline.tensors.memory import as_bytes, bundles

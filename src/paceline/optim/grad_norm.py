@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from paceline.group.communicator import Communicator
+from paceline.group import Communicator
 from paceline.optim.gradients import HALF
 from paceline.tensors.device import Number, widest_float
 

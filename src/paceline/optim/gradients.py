@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from paceline._torch.tensors import local
-from paceline.group.communicator import Communicator
+from paceline.group import Communicator
 from paceline.tensors.device import Number
 
 HALF = (torch.float16, torch.bfloat16)

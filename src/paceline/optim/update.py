@@ -10,9 +10,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from paceline._torch.optim import mark_stepped
-from paceline.group.communicator import Communicator
-from paceline.optim.loss_scale import LossScale
+from paceline._torch.optim import mark_stepped, update_scale
+from paceline.group import Communicator
 from paceline.tensors.device import AsyncHostCopy, Number, scalar_tensor
 
 MOST_SKIPS = 30  # In a row. fp16's scale needs 16 to fall from its first value to 1.
@@ -63,6 +62,32 @@ class Update:
 
     def __repr__(self) -> str:
         return f"Update(grad_norm={float(self._norm):g}, skipped={self.skipped})"
+
+
+class LossScale:
+    """Keeps fp16 gradients in range: it halves after an overflow, and doubles after a calm."""
+
+    INITIAL = 2.0**16
+    CALM_UPDATES = 2000
+
+    def __init__(self, device: torch.device) -> None:
+        self._scale = torch.tensor(self.INITIAL, dtype=torch.float32, device=device)
+        self._calm = torch.zeros((), dtype=torch.int32, device=device)
+
+    @property
+    def value(self) -> Number:
+        return self._scale.item() if self._scale.is_cpu else self._scale
+
+    def update(self, overflowed: bool | Tensor) -> None:
+        found = torch.as_tensor(overflowed, dtype=torch.float32, device=self._scale.device)
+        update_scale(self._scale, self._calm, found, self.CALM_UPDATES)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scale": self._scale, "calm_updates": self._calm}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._scale.copy_(state["scale"])
+        self._calm.copy_(state["calm_updates"])
 
 
 class Updatable(Protocol):

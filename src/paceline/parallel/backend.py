@@ -14,9 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from paceline.group import Grid, Group
-from paceline.group.communicator import Communicator
-from paceline.group.group import comm_of
+from paceline.group import Communicator, Grid, Group, comm_of
 from paceline.model.compile import check_compilable, compile_blocks
 from paceline.model.float8 import convert_to_float8
 from paceline.model.placement import place

@@ -5,13 +5,13 @@ function runs it. So each call of a user's function has a `ForwardContext`, whic
 find here, and enter before their first collective.
 """
 
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any
 from weakref import WeakSet
 
 from torch import nn
 
-from paceline.group import OutOfStepError
-from paceline.group.communicator import Communicator
+from paceline.group import Communicator, OutOfStepError
 from paceline.group.monitor.diagnosis import processes
 from paceline.model.buffers import SavedBuffers
 from paceline.tensors.device import to_device
@@ -19,13 +19,6 @@ from paceline.tensors.rng import derive_seed
 
 NO_BATCH: Any = object()
 _ASKING = "a microbatch that some processes lack"
-
-
-class Sharded(Protocol):
-    """A model whose forward pass has collectives."""
-
-    def release(self) -> None:
-        """The microbatch is done with, its backward pass included: drop what was gathered."""
 
 
 class ModelRegistry:
@@ -49,14 +42,14 @@ class ForwardContext:
 
     Attributes:
         batch: `NO_BATCH` on an idle rank, unless it has received a dummy.
-        sharded: the sharded models that the function has run.
+        sharded: for each sharded model that the function has run, what frees its weights.
         trace: a hash of the order in which their units ran, for the ranks to compare.
     """
 
     def __init__(self, comm: Communicator, batch: Any, uneven: bool) -> None:
         self.batch = batch
         self.is_idle = batch is NO_BATCH
-        self.sharded: list[Sharded] = []
+        self.sharded: list[Callable[[], None]] = []
         self.trace = 0
         self._comm = comm
         self._registry = registry_of(comm)
@@ -70,10 +63,11 @@ class ForwardContext:
     def __exit__(self, *_: object) -> None:
         self._registry.current = self._outer
 
-    def enter(self, model: Sharded) -> None:
+    def enter(self, release: Callable[[], None]) -> None:
+        """A sharded model calls it before its first collective."""
         self.settle_idle_ranks(runs_sharded=True)
-        if model not in self.sharded:
-            self.sharded.append(model)
+        if release not in self.sharded:
+            self.sharded.append(release)
 
     def note(self, unit: object) -> None:
         self.trace = extend_trace(self.trace, unit)
@@ -100,12 +94,12 @@ class ForwardContext:
 
     def close(self) -> None:
         """Undo what a dummy batch did to buffers, and free what was gathered. It acts once."""
-        buffers, models, self._buffers, self.sharded = self._buffers, self.sharded, None, []
+        buffers, sharded, self._buffers, self.sharded = self._buffers, self.sharded, None, []
         if buffers is not None:
             buffers.restore()
-        for model in models:
-            if self._outer is None or model not in self._outer.sharded:
-                model.release()
+        for release in sharded:
+            if self._outer is None or release not in self._outer.sharded:
+                release()
 
 
 def extend_trace(trace: int, event: object) -> int:

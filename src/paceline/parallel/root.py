@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from paceline._torch.autograd import in_backward
 from paceline._torch.compile import eager
-from paceline.group.communicator import Communicator
+from paceline.group import Communicator
 from paceline.parallel.registry import registry_of
 
 
@@ -63,7 +63,7 @@ class ShardedRoot(ABC):
         """For a call under an autocast to `dtype`, or under none."""
         if not self._is_open:
             if (context := self._registry.current) is not None:
-                context.enter(self)
+                context.enter(self.release)
             with self._comm.tracked("a sharded model's forward pass"):
                 self._enter(dtype)
             self._is_open = True

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from paceline.group.communicator import Communicator
+from paceline.group import Communicator
 from paceline.model.loading import Unmatched, load_weights
 from paceline.model.meta_init import MetaInit
 from paceline.optim.state import (

@@ -6,8 +6,7 @@ import time
 
 import xxhash
 
-from paceline.group import Group
-from paceline.group.group import comm_of
+from paceline.group import Group, comm_of
 
 _ADJECTIVES = (
     "agile amber bold brisk calm clear crisp deft eager early fair fleet fresh glad hardy keen "

@@ -7,8 +7,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, Protocol, Self
 
-from paceline.group import Group
-from paceline.group.group import comm_of
+from paceline.group import Group, comm_of
 from paceline.tensors.rng import Generators
 from paceline.tracking.values import Value, checked, hyperparameters, plain
 

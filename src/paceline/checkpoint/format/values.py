@@ -1,20 +1,25 @@
-"""State as JSON, and back. What JSON lacks becomes `{"$tag": contents}`; nothing is pickled."""
+"""State as JSON, and back. What JSON lacks becomes `{"$tag": contents}`; nothing is pickled.
+
+Enums and named tuples go by their class's name, and loading imports nothing of a user's.
+"""
 
 import base64
 import enum
 import math
+import sys
 from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 from torch import Tensor
 
-from paceline.checkpoint.format import classes
+from paceline import moved
 from paceline.group import PerProcess
 from paceline.tensors.sharded import ShardedValue
 
@@ -98,8 +103,8 @@ class Encoder(ABC):
             factory = getattr(value.default_factory, "__name__", None)
             return "default_dict", [self._pairs(value, place), factory]
         if isinstance(value, enum.Enum):
-            return "enum", [_class_name(kind, place), classes.member_name(value)]
-        if classes.is_named_tuple(value):
+            return "enum", [_class_name(kind, place), member_name(value)]
+        if is_named_tuple(value):
             fields = dict(zip(value._fields, self._items(value, place), strict=True))
             return "named_tuple", [_class_name(kind, place), fields]
         if kind is PerProcess:
@@ -167,9 +172,9 @@ class Decoder(ABC):
             case "default_dict", [pairs, factory]:
                 return defaultdict(_FACTORIES.get(factory), pairs)
             case "enum", [name, member]:
-                return classes.enum_member(name, member)
+                return enum_member(name, member)
             case "named_tuple", [name, fields]:
-                return classes.named_tuple(name, fields)
+                return named_tuple(name, fields)
             case "scalar", [layout, digits]:
                 return np.ndarray((), _numpy_dtype(layout), bytearray.fromhex(digits))[()]
             case "array", [layout, shape, key]:
@@ -179,7 +184,7 @@ class Decoder(ABC):
 
 def refuse_absent(tree: Any, place: Place) -> None:
     """Raises where a decoded tree holds a value whose class this run lacks."""
-    if isinstance(tree, classes.Absent):
+    if isinstance(tree, Absent):
         raise ValueError(f"{spell(place)} {tree.reason}")
     if isinstance(tree, PerProcess):
         refuse_absent(tree.saved or tree.share, place)
@@ -194,7 +199,7 @@ def refuse_absent(tree: Any, place: Place) -> None:
 
 
 def _class_name(kind: type, place: Place) -> str:
-    if (name := classes.name_of(kind)) is None:
+    if (name := name_of(kind)) is None:
         raise TypeError(
             f"{spell(place)} is a {kind.__qualname__}, a class that a later run could not find by "
             "its name. Define it at the top level of a module, under that name."
@@ -222,3 +227,58 @@ def _name_of(value: object) -> str:
         return "NumPy array of objects"
     kind = type(value)
     return f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
+
+
+@dataclass(frozen=True)
+class Absent:
+    """Stands for a value whose class this run lacks. It only matters to whoever would get it."""
+
+    reason: str
+
+
+def is_named_tuple(value: object) -> TypeGuard[Any]:
+    return isinstance(value, tuple) and hasattr(value, "_fields") and hasattr(value, "_make")
+
+
+def name_of(kind: type) -> str | None:
+    """As in `package.module:Outer.Inner`. None where that name does not lead back to it."""
+    name = f"{kind.__module__}:{kind.__qualname__}"
+    return name if _named(name) is kind else None
+
+
+def member_name(member: enum.Enum) -> Any:
+    """A combination of flags has no name, and goes by its number."""
+    return member.name if member.name in type(member).__members__ else member.value
+
+
+def enum_member(name: str, member: str | int) -> Any:
+    kind = _named(name)
+    if not isinstance(kind, enum.EnumMeta):
+        return _undefined("enum", name)
+    try:
+        return kind[member] if isinstance(member, str) else kind(member)
+    except (KeyError, ValueError):
+        return Absent(f"is {member!r} of {name}, which now has {list(kind.__members__)}.")
+
+
+def named_tuple(name: str, fields: dict[str, Any]) -> Any:
+    kind = _named(name)
+    if not (isinstance(kind, type) and issubclass(kind, tuple) and hasattr(kind, "_fields")):
+        return _undefined("named tuple", name)
+    if tuple(fields) != kind._fields:
+        return Absent(f"is a {name} of {tuple(fields)}, which now has {kind._fields}.")
+    return tuple.__new__(kind, fields.values())
+
+
+def _named(name: str) -> Any:
+    module, _, path = name.partition(":")
+    if moved.has_moved(module):
+        return moved.find(module, path)
+    found: Any = sys.modules.get(module)
+    for part in path.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    return found
+
+
+def _undefined(what: str, name: str) -> Absent:
+    return Absent(f"needs the {what} {name}. Define or import it under that name before load().")

@@ -12,9 +12,8 @@ from torch.utils.data import DataLoader
 
 from paceline.compat.accelerator.core import Core
 from paceline.compat.backends import deepspeed_engine, models
-from paceline.compat.backends.ddp import DDPWrapper
 from paceline.compat.backends.deepspeed_plugin import DummyOptim, DummyScheduler
-from paceline.compat.backends.reduction import Reduction, reduction_of
+from paceline.compat.backends.reduction import DDPWrapper, Reduction, reduction_of
 from paceline.compat.data import loaders
 from paceline.compat.optimizers import AcceleratedOptimizer, AcceleratedScheduler
 from paceline.compat.utils.inspection import extract_model_from_parallel

@@ -12,7 +12,7 @@ from paceline._torch.optim import is_scaled
 from paceline.compat.accelerator.preparing import Preparing
 from paceline.compat.backends import deepspeed_engine, models
 from paceline.compat.backends.reduction import reduction_of
-from paceline.compat.data import loops, metric_gathering
+from paceline.compat.data import loops
 from paceline.compat.settings import AutocastKwargs
 from paceline.compat.shim.unsupported import refusal
 from paceline.compat.utils import operations
@@ -157,7 +157,7 @@ class Training(Preparing):
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         """Every process's samples in order, without those that the loader added as padding."""
-        return metric_gathering.gather_for_metrics(input_data, use_gather_object)
+        return operations.gather_for_metrics(input_data, use_gather_object)
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         return operations.reduce(tensor, reduction, scale)

@@ -12,8 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from paceline._torch.compile import compile_call
-from paceline.compat.backends.ddp import DDPWrapper
-from paceline.compat.backends.reduction import Reduction, Replicas, Shards
+from paceline.compat.backends.reduction import DDPWrapper, Reduction, Replicas, Shards
 from paceline.compat.constants import DDPCommunicationHookType
 from paceline.compat.data import loops
 from paceline.compat.optimizers import AcceleratedOptimizer
@@ -32,9 +31,8 @@ from paceline.model.parameters import rebinding
 from paceline.model.placement import broadcast_from_main
 from paceline.model.precision import COMPUTE_DTYPES
 from paceline.optim.optimizers import parameters_of
-from paceline.parallel import DDP, FSDP, Strategy
+from paceline.parallel import DDP, FSDP, Strategy, start_backend
 from paceline.parallel.backend import Axes, Backend, Setup
-from paceline.parallel.start import start_backend
 from paceline.tensors.sharded import is_dtensor
 
 OnForward = Callable[[Reduction], None]

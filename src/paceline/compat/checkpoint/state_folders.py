@@ -15,8 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from paceline.checkpoint.storage import commit
-from paceline.group import Group
-from paceline.group.group import comm_of
+from paceline.group import Group, comm_of
 
 _INCOMING = ".incoming-state"
 _STATE_FILE = re.compile(

@@ -10,8 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Ra
 
 from paceline.compat.data import loops, sources
 from paceline.compat.data.sharding import Rule, SeedableRandomSampler, split_size
-from paceline.compat.data.shuffling import Order
-from paceline.compat.data.sources import Loader, LoaderSource
+from paceline.compat.data.sources import Loader, LoaderSource, Order
 from paceline.compat.shim.unsupported import refusal
 from paceline.tensors.device import to_device
 from paceline.tensors.rng import Generators

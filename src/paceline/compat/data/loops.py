@@ -12,10 +12,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from paceline.compat.utils import environment
-from paceline.group import Group, init
+from paceline.group import Communicator, Group, comm_of, init
 from paceline.group.bootstrap.startup import started_world
-from paceline.group.communicator import Communicator
-from paceline.group.group import comm_of
 
 _WORD = "the end of an uneven global batch"
 

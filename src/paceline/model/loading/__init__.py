@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from paceline.group.communicator import Communicator
+from paceline.group import Communicator
 from paceline.model.loading.files import WeightEntry, stored_tensors
 from paceline.model.loading.naming import sources_by_key
 from paceline.model.meta_init import listed

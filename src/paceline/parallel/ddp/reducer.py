@@ -1,4 +1,4 @@
-"""Summing buckets in one fixed order, each as soon as the backward pass has filled it.
+"""Gradients in flat buckets, all-reduced in one fixed order as the backward pass fills them.
 
 torch's DistributedDataParallel is not used: it needs a wrapper and a flag for unused parameters,
 and reorders its buckets after the first step, so that a resumed run differs in its last bits.
@@ -7,15 +7,86 @@ and reorders its buckets after the first step, so that a resumed run differs in 
 import contextlib
 import functools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
-from paceline.group.communicator import Communicator
-from paceline.group.transport.base import Wait
-from paceline.parallel.ddp.buckets import Allocate, Bucket, fill_buckets
+from paceline.group import Communicator
+from paceline.group.transport.base import AllReduceBuffer, Wait
+from paceline.tensors.memory import is_dense
+
+Allocate = Callable[[int, torch.dtype], AllReduceBuffer]
+_ALIGNMENT = 16  # Elements. Fused optimizers are slower on a gradient that is not aligned.
+
+
+class Bucket:
+    """Once collected, each parameter's `.grad` is a view of `buffer`, so nothing is copied back."""
+
+    def __init__(self, allocate: Allocate, parameters: list[nn.Parameter]) -> None:
+        self.parameters = parameters
+        starts = [0]
+        for parameter in parameters:
+            starts.append(starts[-1] + -(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT)
+        self.buffer = allocate(max(1, starts[-1]), parameters[0].dtype)
+        flat = self.buffer.tensor
+        self.views = [_view(flat, *pair) for pair in zip(parameters, starts, strict=False)]
+        self._starts = starts
+        self._addresses = list(map(Tensor.data_ptr, self.views))
+        self.awaited = 0  # How many parameters the running backward pass has yet to reach.
+
+    def renew_views(self) -> None:
+        """`parameter.grad.data = ...` points our own view at other memory."""
+        if self._has_moved():
+            pairs = zip(self.parameters, self._starts, strict=False)
+            self.views = [_view(self.buffer.tensor, *pair) for pair in pairs]
+
+    def collect(self) -> None:
+        """Move in the gradients that autograd has made."""
+        views, fresh = [], []
+        for parameter, view in zip(self.parameters, self.views, strict=True):
+            gradient = parameter.grad
+            if gradient is not None and gradient is not view:
+                views.append(view)
+                fresh.append(gradient.to_dense() if gradient.is_sparse else gradient)
+                parameter.grad = view
+        if views:
+            torch._foreach_copy_(views, fresh)
+
+    def fill_unused(self) -> None:
+        for parameter, view in zip(self.parameters, self.views, strict=True):
+            if parameter.grad is None:
+                parameter.grad = view.zero_()
+
+    def holds_all(self) -> bool:
+        """False once the user has replaced or cleared a gradient."""
+        pairs = zip(self.parameters, self.views, strict=True)
+        return all(p.grad is view for p, view in pairs) and not self._has_moved()
+
+    def _has_moved(self) -> bool:
+        return list(map(Tensor.data_ptr, self.views)) != self._addresses
+
+
+def fill_buckets(parameters: Sequence[nn.Parameter], limit: float) -> Iterator[list[nn.Parameter]]:
+    """Last parameters first, as backward reaches them. It depends on the model alone, not on a
+    run's history, so that a resumed run sums in the same order."""
+    filling: dict[torch.dtype, list[nn.Parameter]] = {}
+    sizes: dict[torch.dtype, int] = {}
+    for parameter in reversed(parameters):
+        dtype = parameter.dtype
+        filling.setdefault(dtype, []).append(parameter)
+        sizes[dtype] = sizes.get(dtype, 0) + parameter.nbytes
+        if sizes[dtype] >= limit:
+            del sizes[dtype]
+            yield filling.pop(dtype)
+    yield from filling.values()
+
+
+def _view(flat: Tensor, parameter: nn.Parameter, start: int) -> Tensor:
+    piece = flat[start : start + parameter.numel()]
+    if is_dense(parameter):  # With its strides, as autograd and fused optimizers expect.
+        return piece.as_strided(parameter.shape, parameter.stride())
+    return piece.view(parameter.shape)
 
 
 class Reducer:
@@ -37,14 +108,11 @@ class Reducer:
         self._summed = False
         self._waits: list[Wait] = []
         self.reached: set[int] = set()  # The ids of the parameters used here since `begin`.
-        handles = [
-            parameter.register_post_accumulate_grad_hook(
-                functools.partial(_on_gradient, weakref.ref(self), index)
-            )
-            for index, bucket in enumerate(self.buckets)
-            for parameter in bucket.parameters
-        ]
-        weakref.finalize(self, _remove, handles)
+        for index, bucket in enumerate(self.buckets):
+            # The model must not keep its buckets alive.
+            hook = functools.partial(Reducer._on_gradient, weakref.proxy(self), index)
+            for parameter in bucket.parameters:
+                weakref.finalize(self, parameter.register_post_accumulate_grad_hook(hook).remove)
 
     def begin(self) -> None:
         if self._waits:  # After an error. Those sums would write over this step's gradients.
@@ -78,7 +146,7 @@ class Reducer:
         for wait in waits:
             wait()
 
-    def on_gradient(self, index: int, parameter: Tensor) -> None:
+    def _on_gradient(self, index: int, parameter: Tensor) -> None:
         if not self._listening:
             return
         if index < self._started:
@@ -112,13 +180,3 @@ class Reducer:
         if self._comm.rank != 0:
             for bucket in self.buckets:
                 bucket.buffer.tensor.zero_()
-
-
-def _on_gradient(reducer: "weakref.ref[Reducer]", index: int, parameter: Tensor) -> None:
-    if (alive := reducer()) is not None:
-        alive.on_gradient(index, parameter)
-
-
-def _remove(handles: list[RemovableHandle]) -> None:
-    for handle in handles:
-        handle.remove()

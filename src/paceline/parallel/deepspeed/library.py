@@ -11,7 +11,7 @@ from torch import nn
 
 from paceline.environment import patched
 from paceline.extras import require
-from paceline.group.communicator import Communicator
+from paceline.group import Communicator
 from paceline.model.placement import place
 from paceline.parallel.deepspeed.config import ZERO, stage_of, weights_dtype
 from paceline.parallel.root import Holder

@@ -4,12 +4,15 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
+from paceline._torch.modules import run_post_hooks, run_pre_hooks
+from paceline.group import Communicator
 from paceline.parallel.backend import Setup
 from paceline.parallel.deepspeed.backend import Fragment, ZeroBackend
-from paceline.parallel.deepspeed.library import whole_shape
-from paceline.parallel.deepspeed.root import Zero3Root
+from paceline.parallel.deepspeed.library import device_named, whole_shape
+from paceline.parallel.root import Holder, ShardedRoot
 from paceline.tensors.device import Number
 
 
@@ -82,3 +85,40 @@ class Zero3Backend(ZeroBackend):
     def _fragment(self, parameter: Tensor, padded: Tensor) -> Fragment:
         shape, start = whole_shape(parameter), self.comm.rank * len(padded)
         return Fragment(shape, start, padded[: max(shape.numel() - start, 0)])
+
+
+class Zero3Root(ShardedRoot):
+    """Only inside its root does DeepSpeed trace modules, and gather what they read."""
+
+    _stays_open = False
+
+    def __init__(self, comm: Communicator, holder: Holder, gatherer: Any) -> None:
+        from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK
+
+        super().__init__(comm, holder)
+        self._gatherer = gatherer
+        self._running: list[nn.Module] = FWD_MODULE_STACK
+        self._depth = 0  # The holder's place in `_running`, while it is open.
+        for name, module in holder.model.named_modules():
+            if next(module.parameters(), None) is not None:
+                # DeepSpeed gathers a leaf as a whole, and batches may take any path inside it.
+                owned = list(module.parameters(recurse=False))
+                fixed = owned and not hasattr(owned[0], "ds_z3_leaf_module")
+                label = f"the sharded module {name or type(module).__name__}"
+                self._watch(module, label if fixed else None)
+
+    def _enter(self, dtype: torch.dtype | None) -> None:
+        self._depth = len(self._running)
+        with device_named(self._comm.device):
+            run_pre_hooks(self._holder)
+
+    def _leave(self, output: Any) -> Any:
+        # After an error, the modules that were running are still listed.
+        self._running[self._depth :] = [self._holder]
+        if output is not None and torch.is_grad_enabled():
+            return run_post_hooks(self._holder, output)
+        run_post_hooks(self._holder, ())
+        return output
+
+    def _free(self) -> None:
+        self._gatherer.release_backward_leftovers()

@@ -15,7 +15,6 @@ from paceline.optim import gradients
 from paceline.optim.optimizers import sparse_parameters
 from paceline.parallel.backend import Setup, apply_float8_and_compile
 from paceline.parallel.dtensor import DTensorBackend, place_gradients
-from paceline.parallel.fsdp.mixed_precision import rounded_by_autocast
 from paceline.parallel.fsdp.root import FSDPRoot
 from paceline.parallel.fsdp.sharding import axes_for, shard
 from paceline.parallel.root import Holder
@@ -42,8 +41,7 @@ class FSDPBackend(DTensorBackend):
         with rebinding(model, setup.optimizers):
             self._unsharded = shard([*units, holder], layers, axes, strategy)
         self.take_parameters()
-        rounded = set() if strategy.gather_float32 else rounded_by_autocast(model)
-        self._root = FSDPRoot(self.comm, holder, units, rounded)
+        self._root = FSDPRoot(self.comm, holder, units, strategy.gather_float32)
         self._watched = WeakIdKeyDictionary()
 
     def forward(self, function: Callable[[Any], object], batch: Any) -> object:

@@ -1,4 +1,4 @@
-"""FSDP's root: it is gathered for as long as the user's function runs."""
+"""FSDP's root, which is gathered while the user's function runs, and the dtype of each gather."""
 
 import re
 from typing import Any
@@ -9,24 +9,27 @@ from torch import Tensor, nn
 from paceline._torch.autograd import in_backward, is_view
 from paceline._torch.compile import eager
 from paceline._torch.fsdp import FSDPInternals
-from paceline.group.communicator import Communicator
+from paceline.group import Communicator
+from paceline.model.parameters import holders
 from paceline.parallel.root import Holder, ShardedRoot
 from paceline.tensors.nested import map_tensors
 
+# Smaller layers save little, and are the gates and heads that models run with autocast off.
+_LARGE = 1 << 16
+_ROUNDING = [kind.forward for kind in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)]
+
 
 class FSDPRoot(ShardedRoot):
-    """`rounded` are the parameters to gather in autocast's dtype."""
-
     _stays_open = True
 
     def __init__(
-        self, comm: Communicator, holder: Holder, units: list[nn.Module], rounded: set[nn.Parameter]
+        self, comm: Communicator, holder: Holder, units: list[nn.Module], gather_float32: bool
     ) -> None:
         super().__init__(comm, holder)
         self.internals = FSDPInternals(holder, units, self.note)
         self.awaits_backward = False
-        self._rounded = rounded
-        self._dtype: torch.dtype | None = None  # That in which `rounded` are gathered.
+        self._rounded = set() if gather_float32 else _rounded_by_autocast(holder.model)
+        self._dtype: torch.dtype | None = None  # That in which those are gathered.
         chosen = set(units)
         inside = {part for unit in units for part in unit.modules()} - chosen
         for name, module in holder.model.named_modules():
@@ -92,3 +95,25 @@ def own_outputs(output: Any) -> Any:
 
     owned = map_tensors(own, output)
     return owned if copies else output
+
+
+def _rounded_by_autocast(model: nn.Module) -> set[nn.Parameter]:
+    """The weights that can be gathered in autocast's dtype without changing the result.
+
+    Autocast rounds them anyway, and keeps each rounded copy for the backward pass. Gathered in
+    float32, the whole model would so pile up on every rank. Norms and embeddings stay in float32.
+    """
+    return {
+        parameter
+        for parameter, places in holders(model).items()
+        if isinstance(parameter, nn.Parameter) and parameter.dtype == torch.float32
+        if parameter.numel() >= _LARGE and all(_rounds(*place) for place in places)
+    }
+
+
+def _rounds(module: nn.Module, name: str) -> bool:
+    forward = type(module).forward
+    if forward is nn.MultiheadAttention.forward:
+        return name.endswith("proj_weight")
+    gpt2_linear = getattr(forward, "__qualname__", "") == "Conv1D.forward"
+    return name == "weight" and (gpt2_linear or forward in _ROUNDING)

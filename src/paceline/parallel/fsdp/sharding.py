@@ -9,10 +9,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
 from paceline._torch.compile import eager
-from paceline._torch.modules import convert_tensors
-from paceline.group.communicator import Communicator
+from paceline.group import Communicator
 from paceline.group.subgroups import axes_of, mesh_of
-from paceline.model.meta_init import allocate
+from paceline.model.meta_init import allocate, allocate_shards
 from paceline.parallel.backend import Setup
 from paceline.parallel.fsdp.root import own_outputs
 from paceline.parallel.fsdp.units import unshardable
@@ -75,12 +74,8 @@ def shard(
         # torch has moved them to the device, where a list of the user's would keep them.
         for parameter, values in originals:
             parameter.data = values
-    home = torch.device("cpu") if strategy.cpu_offload else device
     allocate(root, (), device)
-    if any(parameter.is_meta for parameter in root.parameters()):
-        convert_tensors(
-            root, lambda part: torch.empty_like(part, device=home) if part.is_meta else part
-        )
+    allocate_shards(root, torch.device("cpu") if strategy.cpu_offload else device)
     whole = [parameter for parameter in root.parameters() if not _is_sharded(parameter)]
     for parameter in whole:
         if parameter.device != device:

@@ -6,7 +6,7 @@ from paceline.group import Grid, Group
 from paceline.parallel.backend import Backend, Setup
 from paceline.parallel.megatron import library
 from paceline.parallel.megatron.backend import MegatronBackend
-from paceline.parallel.megatron.checks import check_setup
+from paceline.parallel.megatron.library import check_setup
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,8 +12,7 @@ from paceline.optim.grad_norm import LocalGradients
 from paceline.parallel.backend import Backend, LocalBackend, Setup
 from paceline.parallel.ddp import DDP
 from paceline.parallel.ddp.backend import DDPBackend
-from paceline.parallel.megatron.checks import configs_of
-from paceline.parallel.megatron.library import reseed
+from paceline.parallel.megatron.library import configs_of, reseed
 from paceline.parallel.state import LocalShardState
 from paceline.tensors.device import Number
 from paceline.tensors.sharded import ShardedValue

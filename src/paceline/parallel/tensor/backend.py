@@ -4,12 +4,10 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch import nn
 
-from paceline._torch.modules import convert_tensors
 from paceline.group.subgroups import mesh_of
-from paceline.model.meta_init import allocate
+from paceline.model.meta_init import allocate, allocate_shards
 from paceline.model.parameters import rebinding
 from paceline.model.placement import MESSAGE_BYTES, broadcast_weights
 from paceline.optim.optimizers import sparse_parameters
@@ -32,9 +30,7 @@ class TensorParallelBackend(DTensorBackend):
         with rebinding(model, setup.optimizers):
             split_layers(model, layers, mesh_of(data=self.comm, tensor=self.axes.tensor)["tensor"])
             allocate(model, (), self.device)
-            convert_tensors(
-                model, lambda t: torch.empty_like(t, device=self.device) if t.is_meta else t
-            )
+            allocate_shards(model, self.device)
             model.to(self.device)
         self.take_parameters()
         self._unwatched = self.parameters
