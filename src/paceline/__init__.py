@@ -13,31 +13,12 @@ if _TYPE_CHECKING:
         metrics as metrics,
         tracking as tracking,
     )
-    from paceline.checkpoint import Checkpoints as Checkpoints
-    from paceline.data import Step as Step, Steps as Steps, shard as shard
-    from paceline.engine import (
-        Engine as Engine,
-        Loss as Loss,
-        Result as Result,
-        Update as Update,
-        count_samples as count_samples,
-    )
-    from paceline.group import (
-        Grid as Grid,
-        Group as Group,
-        OutOfStepError as OutOfStepError,
-        PerProcess as PerProcess,
-        init as init,
-        seed as seed,
-    )
-    from paceline.launching import Stop as Stop, launch as launch
-    from paceline.parallel import (
-        DDP as DDP,
-        FSDP as FSDP,
-        DeepSpeed as DeepSpeed,
-        Megatron as Megatron,
-        Strategy as Strategy,
-    )
+    from paceline.checkpoint import *
+    from paceline.data import *
+    from paceline.engine import *
+    from paceline.group import *
+    from paceline.launching import *
+    from paceline.parallel import *
     from paceline.runner import Runner as Runner
 
 # Names load on first use, so that `import paceline` imports no torch.

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from paceline.group.group import comm_of
-from paceline.group.transport.base import TorchTransport, is_transport_error
+from paceline.group.transport import TorchTransport, is_transport_error
 from paceline.group.transport.shared_memory import SharedMemoryTransport, open_shared_memory
 from tests.harness import attempt, run
 

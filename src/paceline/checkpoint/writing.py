@@ -22,7 +22,7 @@ from paceline.checkpoint.staging import Snapshot
 from paceline.checkpoint.storage import commit
 from paceline.checkpoint.storage.folder import Lock, await_path
 from paceline.group import Communicator
-from paceline.group.transport.base import is_transport_error
+from paceline.group.transport import is_transport_error
 
 
 def write_checkpoint(

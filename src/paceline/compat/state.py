@@ -273,11 +273,8 @@ class GradientState:
 
     @property
     def end_of_dataloader(self) -> bool:
-        loop = loops.current_loop()
-        return loop is not None and loop.is_last
+        return bool(getattr(self.active_dataloader, "end_of_dataloader", False))
 
     @property
     def remainder(self) -> int:
-        """How many samples of the present global batch are no padding; -1 if it has none."""
-        loop = loops.current_loop()
-        return -1 if loop is None or loop.layout.keep is None else loop.layout.keep
+        return int(getattr(self.active_dataloader, "remainder", -1))

@@ -116,11 +116,14 @@ class BatchSharder:
     def loader_state(self) -> Any:
         return saved_state(self._stateful_loader)
 
-    def own_batches(self, epoch: Epoch) -> Iterator[Any]:
-        """Where each process reads its own: this one's batches, without a word to the others."""
-        with self._own_cursor(epoch, Place()) as cursor:
+    def one_per_rank(self, epoch: Epoch, *, in_step: bool) -> Iterator[GlobalBatch]:
+        """Global batches of one batch a rank. Their `counts` can be trusted only `in_step`."""
+        if self.reading != "own" or in_step:
+            yield from self.global_batches(epoch, self._comm.size)
+            return
+        with self._own_cursor(epoch, Place()) as cursor:  # Without a word to the others.
             while cursor.available(1):
-                yield cursor.take()
+                yield GlobalBatch([cursor.take()], [1] * self._comm.size)
 
     def _own_cursor(self, epoch: Epoch, start: Place) -> contextlib.closing[Cursor]:
         assert self._source is not None
@@ -313,22 +316,9 @@ def shard(
     loop = comm.begin_loop()
 
     def batches() -> Generator[T, None, None]:
-        for global_batch in one_batch_per_rank(
-            sharder, world.size, Epoch(sharder.seed, number), in_step=False
-        ):
+        for global_batch in sharder.one_per_rank(Epoch(sharder.seed, number), in_step=False):
             for batch in global_batch.batches:
                 with comm.inside_loop(loop):
                     yield to_device(batch, world.device)
 
     return batches()
-
-
-def one_batch_per_rank(
-    sharder: BatchSharder, ranks: int, epoch: Epoch, *, in_step: bool
-) -> Generator[GlobalBatch, None, None]:
-    """Global batches of one batch a rank. Their `counts` can be trusted only `in_step`."""
-    if sharder.reading == "own" and not in_step:
-        for batch in sharder.own_batches(epoch):
-            yield GlobalBatch([batch], [1] * ranks)
-    else:
-        yield from sharder.global_batches(epoch, ranks)

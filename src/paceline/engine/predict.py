@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from paceline.data.sharder import BatchSharder, one_batch_per_rank
+from paceline.data.sharder import BatchSharder
 from paceline.data.source import Epoch
 from paceline.engine.step import run_function
 from paceline.parallel.backend import Backend
@@ -23,7 +23,7 @@ def predictions(
     comm, in_step = backend.axes.data, backend.registry.has_sharded
     generators, evaluating = Generators(backend.device), _EvalMode(backend.model)
     position, trace = comm.rank, 0
-    for found in one_batch_per_rank(sharder, comm.size, Epoch(seed, None), in_step=in_step):
+    for found in sharder.one_per_rank(Epoch(seed, None), in_step=in_step):
         for index in range(max(found.counts) if in_step else len(found.batches)):
             is_real = index < len(found.batches)
             batch = to_device(found.batches[index], comm.device) if is_real else NO_BATCH

@@ -237,7 +237,7 @@ class StepStats:
             stats[3] = loss
         comm.tensors.all_reduce(stats)
         self.catch_up()  # The step before has long been computed, so the host waits for nothing.
-        self._unchecked = what, AsyncHostCopy.of(stats[:2])
+        self._unchecked = what, AsyncHostCopy(stats[:2])
         return stats[3], stats[2], lambda: (stats[4:] > 0).tolist()
 
     def catch_up(self) -> None:

@@ -14,7 +14,7 @@ from paceline.group.context import DistributedContext
 from paceline.group.monitor.diagnosis import RULE, describe_calls
 from paceline.group.monitor.flight_recorder import Call, FlightRecorder, OutOfStepError, TrackedCall
 from paceline.group.packing import pack, unpack
-from paceline.group.transport.base import Transport
+from paceline.group.transport import Transport
 
 _LOOP_ADVICE = (
     "Processes run a `shard` or `predict` loop different numbers of times, so they cannot make a "

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from paceline.group.devices import default_backend
 from paceline.group.monitor.flight_recorder import FlightRecorder
 from paceline.group.monitor.watchdog import Watchdog
-from paceline.group.transport.base import (
+from paceline.group.transport import (
     TRANSPORT_GRACE,
     TorchTransport,
     Transport,

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from paceline.group.communicator import Communicator
-from paceline.group.transport.base import Op
+from paceline.group.transport import Op
 
 _OPS = ("sum", "mean", "min", "max")
 _UNSENDABLE = (torch.int16, torch.uint16, torch.uint32)  # gloo and NCCL reduce none of these.

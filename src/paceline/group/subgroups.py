@@ -10,7 +10,7 @@ import torch.distributed as dist
 from paceline.group.communicator import Communicator
 from paceline.group.context import DistributedContext
 from paceline.group.monitor.flight_recorder import FlightRecorder
-from paceline.group.transport.base import TorchTransport
+from paceline.group.transport import TorchTransport
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh

@@ -42,8 +42,8 @@ def main() -> None:
     """It returns only in a forked process, whose interpreter then ends as a script's does."""
     blocked = {signal.Signals[name] for name in _FOR_THE_USER}
     signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
-    adopt_orphans()
-    signal_when_parent_ends(signal.SIGCONT)  # In case it ends while suspended.
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # To adopt orphans.
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)  # In case the launcher ends while this is suspended.
     plan, orders, news = map(int, sys.argv[1:4])
     with open(plan, "rb", closefd=False) as file:
         file.seek(0)
@@ -157,7 +157,7 @@ def _fork() -> int:
     sys.stdout.flush()
     parent = os.getpid()
     if (pid := os.fork()) == 0:
-        signal_when_parent_ends(signal.SIGKILL)
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != parent:
             os._exit(1)
     return pid
@@ -173,14 +173,6 @@ def _run_agent(job: Job, forkserver: Connection, news: Connection) -> NoReturn:
     except BaseException:  # noqa: BLE001 (it must not return into the forkserver's code)
         traceback.print_exc()
     os._exit(0)
-
-
-def adopt_orphans() -> None:
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-
-
-def signal_when_parent_ends(number: int) -> None:
-    _prctl(_PR_SET_PDEATHSIG, number)
 
 
 def reap() -> Iterator[tuple[int, int]]:

@@ -85,7 +85,8 @@ def _forkserver(job: Job) -> Iterator[tuple[int, Connection, Connection]]:
     (orders, their_orders), (news, their_news) = Pipe(), Pipe()
     # A file, since a pipe would make this process wait, and the forkserver may read it twice.
     with their_orders, their_news, tempfile.TemporaryFile() as plan:
-        pickle.dump((job, _search_path(job)), plan)
+        # A function's imports resolve as its caller's do.
+        pickle.dump((job, sys.path if job.function is not None else None), plan)
         plan.flush()
         descriptors = [plan.fileno(), their_orders.fileno(), their_news.fileno()]
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
@@ -149,11 +150,6 @@ class _SignalRelay:
             os.killpg(self._forkserver, signal.SIGSTOP)
             os.kill(os.getpid(), signal.SIGSTOP)
             os.killpg(self._forkserver, signal.SIGCONT)
-
-
-def _search_path(job: Job) -> list[str] | None:
-    """A function's imports resolve as its caller's do."""
-    return sys.path if job.function is not None else None
 
 
 def _count_devices() -> int:

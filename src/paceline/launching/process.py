@@ -128,7 +128,7 @@ def _is_symptom(error: BaseException) -> bool:
     if "torch" not in sys.modules:
         return False
     from paceline.group import OutOfStepError
-    from paceline.group.transport.base import is_transport_error
+    from paceline.group.transport import is_transport_error
 
     return any(
         isinstance(found, OutOfStepError) or is_transport_error(found)

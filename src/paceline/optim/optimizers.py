@@ -23,7 +23,7 @@ _VENDORS_KINDS = ("FusedAdam", "FusedLion", "FusedSGD", "DeepSpeedCPUAdam", "Dee
 
 
 def check_optimizers(model: nn.Module, optimizers: Sequence[Any]) -> None:
-    names = _names(model)
+    names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
     seen: set[Tensor] = set()
     for optimizer in optimizers:
         if not isinstance(optimizer, Optimizer):
@@ -114,10 +114,6 @@ def _fuses(parameter: Tensor) -> bool:
     share = local(parameter)
     plain = type(share) in (Tensor, nn.Parameter) and share.is_floating_point()
     return plain and share.device.type in _FUSED_DEVICES and is_dense(share)
-
-
-def _names(model: nn.Module) -> dict[Tensor, str]:
-    return {parameter: name for name, parameter in model.named_parameters()}
 
 
 def works_by_element(optimizer: Optimizer, *, vendors: bool = True) -> bool:

@@ -1,15 +1,15 @@
 """An optimizer's state by parameter name, which reads the same under every strategy."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
-from paceline.optim.optimizers import _names, parameters_of
-
+Named = Mapping[str, Tensor]  # The parameters, as the optimizer has them.
 Target = Callable[[Tensor, str, Any], Any]  # Of a parameter, and a key and value of its state.
 
 # These say how a step is computed on this machine, not what it computes.
@@ -24,9 +24,9 @@ def move_state(optimizer: Optimizer) -> None:
                 state[key] = value.to(parameter.device)
 
 
-def named_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
+def named_state(parameters: Named, optimizer: Optimizer) -> dict[str, Any]:
     """`state_dict()` with names for numbers, so that it reads the same under every strategy."""
-    names = _names_in(model, optimizer)
+    names = list(chain(*_names(parameters, optimizer)))
     state = optimizer.state_dict()
     return state | {
         "state": {names[number]: values for number, values in state["state"].items()},
@@ -37,9 +37,8 @@ def named_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
     }
 
 
-def check_groups(model: nn.Module, optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    names = _names(model)
-    current = [[names[p] for p in group["params"]] for group in optimizer.param_groups]
+def check_groups(parameters: Named, optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    current = _names(parameters, optimizer)
     stored = [group["params"] for group in saved["param_groups"]]
     if list(map(set, current)) != list(map(set, stored)):
         pairs = zip(current, stored, strict=False)
@@ -60,11 +59,11 @@ def check_groups(model: nn.Module, optimizer: Optimizer, saved: dict[str, Any]) 
 
 
 def plan_state(
-    model: nn.Module, optimizer: Optimizer, saved: dict[str, Any], target: Target | None = None
+    parameters: Named, optimizer: Optimizer, saved: dict[str, Any], target: Target | None = None
 ) -> dict[str, Any]:
     """`saved`, with tensors to fill. `target` gives those of a back end that divides them."""
-    check_groups(model, optimizer, saved)
-    return map_state(model, saved, target or functools.partial(laid_out_alike, optimizer))
+    check_groups(parameters, optimizer, saved)
+    return map_state(parameters, saved, target or functools.partial(laid_out_alike, optimizer))
 
 
 def laid_out_alike(optimizer: Optimizer, parameter: Tensor, key: str, value: Any) -> Any:
@@ -77,8 +76,7 @@ def laid_out_alike(optimizer: Optimizer, parameter: Tensor, key: str, value: Any
     return torch.empty_like(parameter, dtype=value.dtype, requires_grad=False)
 
 
-def map_state(model: nn.Module, named: dict[str, Any], change: Target) -> dict[str, Any]:
-    parameters = dict(model.named_parameters())
+def map_state(parameters: Named, named: dict[str, Any], change: Target) -> dict[str, Any]:
     changed = {
         name: {key: change(parameters[name], key, value) for key, value in values.items()}
         for name, values in named["state"].items()
@@ -86,9 +84,9 @@ def map_state(model: nn.Module, named: dict[str, Any], change: Target) -> dict[s
     return named | {"state": changed}
 
 
-def load_named_state(model: nn.Module, optimizer: Optimizer, state: dict[str, Any]) -> None:
-    check_groups(model, optimizer, state)
-    numbers = {name: number for number, name in enumerate(_names_in(model, optimizer))}
+def load_named_state(parameters: Named, optimizer: Optimizer, state: dict[str, Any]) -> None:
+    check_groups(parameters, optimizer, state)
+    numbers = {name: number for number, name in enumerate(chain(*_names(parameters, optimizer)))}
     groups = [
         saved
         | {key: group[key] for key in _IMPLEMENTATION if key in group}
@@ -99,6 +97,6 @@ def load_named_state(model: nn.Module, optimizer: Optimizer, state: dict[str, An
     optimizer.load_state_dict(state | {"state": by_number, "param_groups": groups})
 
 
-def _names_in(model: nn.Module, optimizer: Optimizer) -> list[str]:
-    names = _names(model)
-    return [names[parameter] for parameter in parameters_of(optimizer)]
+def _names(parameters: Named, optimizer: Optimizer) -> list[list[str]]:
+    names = {parameter: name for name, parameter in parameters.items()}
+    return [[names[p] for p in group["params"]] for group in optimizer.param_groups]

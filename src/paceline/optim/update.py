@@ -128,7 +128,7 @@ class Updater:
                 factor = None if limit is None else (limit / (norm + 1e-6)).clamp(max=1.0)
                 backend.update(factor, overflowed)
                 # Reading this one would make the host wait, so each is reported a step late.
-                earlier, self._unread = self._unread, AsyncHostCopy.of(overflowed)
+                earlier, self._unread = self._unread, AsyncHostCopy(overflowed)
                 skipped = None if earlier is None else bool(earlier.read())
             else:
                 size = float(norm)

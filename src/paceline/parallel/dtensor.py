@@ -22,9 +22,8 @@ class DTensorBackend(Backend):
     def local_gradients(self) -> list[LocalGradients]:
         stored: dict[tuple[torch.device, int], list[Tensor]] = {}
         for parameter in self.parameters:
-            alike = stored.setdefault(
-                (parameter.device, self.axes.world.size // _parts(parameter)), []
-            )
+            copies = self.axes.world.size // _parts(parameter)
+            alike = stored.setdefault((parameter.device, copies), [])
             if parameter.grad is not None:
                 alike.append(local(parameter.grad))
         return [LocalGradients(tensors, copies) for (_, copies), tensors in stored.items()]

@@ -69,9 +69,6 @@ class ForwardContext:
         if release not in self.sharded:
             self.sharded.append(release)
 
-    def note(self, unit: object) -> None:
-        self.trace = extend_trace(self.trace, unit)
-
     def settle_idle_ranks(self, runs_sharded: bool | None) -> None:
         """Busy ranks say whether they run a sharded model, and idle ones None. It acts once."""
         if not self._idle_ranks_wait:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from paceline._torch.autograd import in_backward
 from paceline._torch.compile import eager
 from paceline.group import Communicator
-from paceline.parallel.registry import registry_of
+from paceline.parallel.registry import extend_trace, registry_of
 
 
 class Holder(nn.Module):
@@ -82,7 +82,7 @@ class ShardedRoot(ABC):
     def note(self, event: object) -> None:
         """Add to the order of events that the ranks compare at the end of the call."""
         if (context := self._registry.current) is not None:
-            context.note(event)
+            context.trace = extend_trace(context.trace, event)
 
     def watch_gradient(self, leaf: Tensor, key: int) -> None:
         leaf.register_hook(functools.partial(self._on_gradient, key))

@@ -1,7 +1,7 @@
 """A back end's state, under the plain model's names, however it is spread over the ranks."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import torch
@@ -19,7 +19,7 @@ from paceline.optim.state import (
     named_state,
     plan_state,
 )
-from paceline.tensors.sharded import ShardedValue, is_dtensor, parts_of
+from paceline.tensors.sharded import ShardedValue, parts_of
 
 # torch's optimizers keep one of these for a parameter, not one for each element.
 _COUNTERS = ("step", "mu_product", "eta", "mu")
@@ -73,21 +73,25 @@ class BackendState:
         self.model.load_state_dict(state)
 
     def optimizer_states(self) -> list[dict[str, Any]]:
-        return [named_state(self.model, optimizer) for optimizer in self.optimizers]
+        return [named_state(self._stepped(), optimizer) for optimizer in self.optimizers]
 
     def plan_optimizer_states(self, saved: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """`saved`, with tensors to fill in place of its meta tensors. It changes nothing."""
-        pairs = zip(self.optimizers, saved, strict=True)
-        return [plan_state(self.model, one, state, self.targets.get(one)) for one, state in pairs]
+        pairs, stepped = zip(self.optimizers, saved, strict=True), self._stepped()
+        return [plan_state(stepped, one, state, self.targets.get(one)) for one, state in pairs]
 
     def load_optimizer_states(self, states: list[dict[str, Any]]) -> None:
         for optimizer, state in zip(self.optimizers, states, strict=True):
-            load_named_state(self.model, optimizer, state)
+            load_named_state(self._stepped(), optimizer, state)
 
-    def _whole(self, tensor: Any) -> Tensor:
-        # NCCL cannot gather a shard from the CPU.
-        whole: Tensor = tensor.to(self.world.device).full_tensor() if is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
-        return whole
+    def _stepped(self) -> dict[str, Tensor]:
+        """The parameters as the optimizers have them."""
+        return dict(self.model.named_parameters())
+
+    def _whole(self, tensor: Any) -> Any:
+        if hasattr(tensor, "full_tensor"):  # NCCL cannot gather a shard from the CPU.
+            return tensor.to(self.world.device).full_tensor()
+        return tensor
 
 
 class Part(Protocol):
@@ -145,8 +149,7 @@ class LocalShardState(BackendState):
         def spread(part: Part, key: str, value: Any) -> Any:
             return _Held(part, value) if _by_element(key, value, part.local.shape) else value
 
-        stepped = self._stepped()
-        return [self._mapped(named_state(stepped, o), spread) for o in self.optimizers]
+        return [self._mapped(state, spread) for state in super().optimizer_states()]
 
     def plan_optimizer_states(self, saved: list[dict[str, Any]]) -> list[dict[str, Any]]:
         live = {p: state for o in self.optimizers for p, state in o.state.items()}
@@ -162,12 +165,7 @@ class LocalShardState(BackendState):
         return [self._mapped(state, target) for state in saved]
 
     def load_optimizer_states(self, states: list[dict[str, Any]]) -> None:
-        for optimizer, state in zip(self.optimizers, states, strict=True):
-            load_named_state(self._stepped(), optimizer, self._mapped(state, own_state))
-
-    def _stepped(self) -> nn.Module:
-        """The model as its optimizers have it."""
-        return self.model
+        super().load_optimizer_states([self._mapped(state, own_state) for state in states])
 
     def _mapped(
         self, state: dict[str, Any], change: Callable[[Part, str, Any], Any]
@@ -175,9 +173,9 @@ class LocalShardState(BackendState):
         def of_part(parameter: Tensor, key: str, value: Any) -> Any:
             return change(self.parts[parameter], key, value) if parameter in self.parts else value
 
-        return map_state(self.model, state, of_part)
+        return map_state(dict(self.model.named_parameters()), state, of_part)
 
-    def _whole(self, tensor: Tensor) -> Tensor:
+    def _whole(self, tensor: Any) -> Any:
         if tensor not in self.parts:
             return tensor
         part = self.parts[tensor]
@@ -187,17 +185,6 @@ class LocalShardState(BackendState):
         if self._holders.size > 1:
             self._holders.tensors.all_reduce(whole.view(-1))
         return whole
-
-
-class Renamed(nn.Module):
-    """Only the names of some parameters, for the functions that want a model."""
-
-    def __init__(self, parameters: dict[str, Tensor]) -> None:
-        super().__init__()
-        self._named = parameters
-
-    def named_parameters(self, *_: Any, **__: Any) -> Iterator[tuple[str, Any]]:
-        return iter(self._named.items())
 
 
 def own_state(part: Part, key: str, value: Any) -> Any:

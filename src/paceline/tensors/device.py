@@ -1,7 +1,6 @@
 """Copies between the host and a device, made so that the host does not wait."""
 
 import functools
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -46,27 +45,22 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-@dataclass(frozen=True, slots=True)
 class AsyncHostCopy:
     """A device's tensor on its way to the host. Reading it a step later stalls nothing."""
 
-    copy: Tensor
-    arrived: torch.cuda.Event | None
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> "AsyncHostCopy":
-        if not tensor.is_cuda:
-            return cls(tensor.clone(), None)
-        copy = torch.empty_like(tensor, device="cpu", pin_memory=True)
-        copy.copy_(tensor, non_blocking=True)
-        arrived = torch.cuda.Event()
-        arrived.record()
-        return cls(copy, arrived)
+    def __init__(self, tensor: Tensor) -> None:
+        self._arrived = torch.cuda.Event() if tensor.is_cuda else None
+        if self._arrived is None:
+            self._copy = tensor.clone()
+        else:
+            self._copy = torch.empty_like(tensor, device="cpu", pin_memory=True)
+            self._copy.copy_(tensor, non_blocking=True)
+            self._arrived.record()
 
     def read(self) -> Any:
-        if self.arrived is not None:
-            self.arrived.synchronize()
-        return self.copy.tolist()
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        return self._copy.tolist()
 
 
 def scalar_tensor(number: Number) -> Tensor:

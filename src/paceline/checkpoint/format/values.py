@@ -103,7 +103,9 @@ class Encoder(ABC):
             factory = getattr(value.default_factory, "__name__", None)
             return "default_dict", [self._pairs(value, place), factory]
         if isinstance(value, enum.Enum):
-            return "enum", [_class_name(kind, place), member_name(value)]
+            # A combination of flags has no name, and goes by its number.
+            member = value.name if value.name in kind.__members__ else value.value
+            return "enum", [_class_name(kind, place), member]
         if is_named_tuple(value):
             fields = dict(zip(value._fields, self._items(value, place), strict=True))
             return "named_tuple", [_class_name(kind, place), fields]
@@ -199,7 +201,7 @@ def refuse_absent(tree: Any, place: Place) -> None:
 
 
 def _class_name(kind: type, place: Place) -> str:
-    if (name := name_of(kind)) is None:
+    if _named(name := f"{kind.__module__}:{kind.__qualname__}") is not kind:
         raise TypeError(
             f"{spell(place)} is a {kind.__qualname__}, a class that a later run could not find by "
             "its name. Define it at the top level of a module, under that name."
@@ -238,17 +240,6 @@ class Absent:
 
 def is_named_tuple(value: object) -> TypeGuard[Any]:
     return isinstance(value, tuple) and hasattr(value, "_fields") and hasattr(value, "_make")
-
-
-def name_of(kind: type) -> str | None:
-    """As in `package.module:Outer.Inner`. None where that name does not lead back to it."""
-    name = f"{kind.__module__}:{kind.__qualname__}"
-    return name if _named(name) is kind else None
-
-
-def member_name(member: enum.Enum) -> Any:
-    """A combination of flags has no name, and goes by its number."""
-    return member.name if member.name in type(member).__members__ else member.value
 
 
 def enum_member(name: str, member: str | int) -> Any:

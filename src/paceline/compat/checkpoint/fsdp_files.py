@@ -37,17 +37,18 @@ class _Weights:
 
 class _Moments:
     def __init__(self, model: nn.Module | list[nn.Module], optimizer: Any) -> None:
-        self._model = nn.ModuleList(model if isinstance(model, list) else [model])
+        models = nn.ModuleList(model if isinstance(model, list) else [model])
+        self._named = dict(models.named_parameters())
         self._optimizer = getattr(optimizer, "optimizer", optimizer)
 
     def state_dict(self) -> dict[str, Any]:
-        return named_state(self._model, self._optimizer)
+        return named_state(self._named, self._optimizer)
 
     def _plan_load(self, saved: dict[str, Any]) -> dict[str, Any]:
-        return plan_state(self._model, self._optimizer, saved)
+        return plan_state(self._named, self._optimizer, saved)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        load_named_state(self._model, self._optimizer, state)
+        load_named_state(self._named, self._optimizer, state)
 
 
 def _save(folder: Path, name: str, part: Any) -> None:

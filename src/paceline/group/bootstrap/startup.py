@@ -16,7 +16,7 @@ from paceline.group.communicator import Communicator
 from paceline.group.context import DistributedContext
 from paceline.group.group import Group, comm_of, group_of
 from paceline.group.subgroups import build_world
-from paceline.group.transport.base import TRANSPORT_GRACE
+from paceline.group.transport import TRANSPORT_GRACE
 
 
 class _Default(int):

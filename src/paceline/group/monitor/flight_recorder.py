@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import torch
 
-from paceline.group.transport.base import is_transport_error
+from paceline.group.transport import is_transport_error
 
 _LIBRARIES = (
     f"{Path(__file__).parents[2]}{os.sep}",

@@ -17,7 +17,7 @@ from datetime import timedelta
 import torch
 from torch import Tensor
 
-from paceline.group.transport.base import AllReduceBuffer, Op, Transport, Wait
+from paceline.group.transport import AllReduceBuffer, Op, Transport, Wait
 from paceline.group.transport.signals import Signals
 from paceline.tensors.memory import as_bytes
 

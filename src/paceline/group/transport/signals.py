@@ -8,7 +8,7 @@ import time
 from datetime import timedelta
 from weakref import WeakSet
 
-from paceline.group.transport.base import TransportError
+from paceline.group.transport import TransportError
 
 _TOKEN = struct.Struct("q")
 _CREDENTIALS = struct.Struct("iII")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
-from paceline.group.transport.base import AllReduceBuffer
+from paceline.group.transport import AllReduceBuffer
 from paceline.model.placement import broadcast_weights, place
 from paceline.optim.grad_norm import LocalGradients
 from paceline.optim.optimizers import sparse_parameters

@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import nn
 
-from paceline.group.transport.base import AllReduceBuffer, Transport, Wait
+from paceline.group.transport import AllReduceBuffer, Transport, Wait
 
 Compression = Literal["bf16", "fp16"]
 

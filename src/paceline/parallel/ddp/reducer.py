@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from paceline.group import Communicator
-from paceline.group.transport.base import AllReduceBuffer, Wait
+from paceline.group.transport import AllReduceBuffer, Wait
 from paceline.tensors.memory import is_dense
 
 Allocate = Callable[[int, torch.dtype], AllReduceBuffer]

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from paceline._torch.optim import prepend_step_post_hook
 from paceline.group import Communicator
-from paceline.group.transport.base import Transport
+from paceline.group.transport import Transport
 from paceline.optim import optimizers
 from paceline.optim.optimizers import TORCH_KINDS, works_by_element
 from paceline.optim.state import laid_out_alike

@@ -23,7 +23,7 @@ from paceline.parallel.backend import Backend, Setup
 from paceline.parallel.deepspeed.config import weights_dtype
 from paceline.parallel.deepspeed.library import initialize, is_partitioned
 from paceline.parallel.root import Holder
-from paceline.parallel.state import LocalShardState, Renamed, own_state
+from paceline.parallel.state import LocalShardState, own_state
 from paceline.tensors.device import Number
 from paceline.tensors.sharded import ShardedValue
 
@@ -74,8 +74,9 @@ class ZeroBackend(Backend, ABC):
         for parameter, part in self.parts.items():
             if parameter in exact:
                 part.local.data.copy_(part.cut(exact.pop(parameter)))
-        self._renamed = Renamed({name: self._own(p) for name, p in model.named_parameters()})
-        self.parameters = list(self._renamed.parameters())
+        own: dict[Tensor, Any] = {parameter: part.local for parameter, part in self.parts.items()}
+        self._named = {name: own.get(p, p) for name, p in model.named_parameters()}
+        self.parameters = list(self._named.values())
         self._groups = 0
         self._adopt_new_groups()
         self.state = _ZeroState(self)
@@ -133,9 +134,6 @@ class ZeroBackend(Backend, ABC):
     def trainable(self) -> list[Tensor]:
         return [parameter for parameter in self._trained if parameter.requires_grad]
 
-    def _own(self, parameter: Tensor) -> Tensor:
-        return self.parts[parameter].local if parameter in self.parts else parameter
-
     def _adopt_new_groups(self) -> None:
         groups = sum(len(optimizer.param_groups) for optimizer in self.optimizers)
         if groups != self._groups:
@@ -151,7 +149,7 @@ class ZeroBackend(Backend, ABC):
                     group["params"][index] = part.local
                     for key, value in optimizer.state.pop(parameter, {}).items():
                         optimizer.state[part.local][key] = own_state(part, key, value)
-        prefer_fused(optimizer, self._renamed)
+        prefer_fused(optimizer, self.model)
 
 
 class _ZeroState(LocalShardState):
@@ -164,10 +162,9 @@ class _ZeroState(LocalShardState):
         with self.world.tracked("the loading of weights"):
             self._backend._publish()
 
-    def _stepped(self) -> nn.Module:
+    def _stepped(self) -> dict[str, Tensor]:
         self._backend._adopt_new_groups()
-        renamed: nn.Module = self._backend._renamed
-        return renamed
+        return dict(self._backend._named)
 
-    def _whole(self, tensor: Tensor) -> Tensor:
+    def _whole(self, tensor: Any) -> Any:
         return super()._whole(tensor).to(self._backend._dtypes.get(tensor, tensor.dtype))

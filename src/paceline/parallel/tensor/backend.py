@@ -1,7 +1,7 @@
 """The back end for split layers, alone or with replicas that get other batches."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -47,10 +47,8 @@ class TensorParallelBackend(DTensorBackend):
                 place_gradients(parameter)
         self._unwatched = [p for p in self._unwatched if not p.requires_grad]
 
-    @contextlib.contextmanager
-    def reducing(self, sync: bool) -> Iterator[None]:
-        with self.axes.tensor.tracked("a split model's backward pass"):
-            yield
+    def reducing(self, sync: bool) -> contextlib.AbstractContextManager[object]:
+        return self.axes.tensor.tracked("a split model's backward pass")
 
     def wait(self) -> None:
         self._used = [parameter.grad is not None for parameter in self.parameters]
