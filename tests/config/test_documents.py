@@ -62,6 +62,11 @@ def test_yaml_merges_give_way_to_own_keys_and_aliases_share_nothing(read):
     assert values["z"]["b"] is not values["x"]["b"]
 
 
+def test_an_anchor_may_be_given_again_and_build_on_its_earlier_value(read):
+    values = read("yaml", "a: &base {lr: 1}\nb: &base {<<: *base, wd: 2}\nc: *base")
+    assert values == {"a": {"lr": 1}, "b": {"lr": 1, "wd": 2}, "c": {"lr": 1, "wd": 2}}
+
+
 @pytest.mark.parametrize(
     ("extension", "text", "message"),
     [

@@ -1,4 +1,4 @@
-"""The engine calls Adam's own step directly, unless anyone is watching."""
+"""Hooks, wrappers and the profiler see the engine's call of an optimizer's step."""
 
 import contextlib
 import functools

@@ -3,6 +3,7 @@
 import copy
 import json
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -66,6 +67,21 @@ def test_open_sizes_follow_a_transformers_model():
     model.config = type("Config", (), {"hidden_size": 10})
     zero = settle(OPEN, model)["zero_optimization"]
     assert (zero["reduce_bucket_size"], zero["stage3_prefetch_bucket_size"]) == (100, 90)
+
+
+@pytest.mark.parametrize(
+    ("config", "width"),
+    [
+        ({"hidden_sizes": [4, 9, 6]}, 9),
+        ({"text_config": SimpleNamespace(hidden_size=5)}, 5),
+        ({"text_config": SimpleNamespace(hidden_sizes=[3, 2])}, 3),
+        ({"hidden_size": 7, "text_config": SimpleNamespace(hidden_size=5)}, 7),
+    ],
+)
+def test_the_width_is_found_where_transformers_looks(config, width):
+    model = nn.Linear(100, 100)
+    model.config = SimpleNamespace(**config)
+    assert settle(OPEN, model)["zero_optimization"]["reduce_bucket_size"] == width**2
 
 
 @pytest.mark.parametrize(
