@@ -1,4 +1,4 @@
-"""Run the timed benchmarks, and write their tables and chart into docs/performance.md.
+"""Run the timed benchmarks, and write their tables into docs/performance.md and the README.
 
     make bench
 
@@ -15,6 +15,16 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 PAGE = HERE.parent / "docs" / "performance.md"
+README = HERE.parent / "README.md"
+HEADLINES = {
+    "`tiny`, 2": "A step of a tiny MLP",
+    "`convnet`, 2": "A step of a small convolutional net",
+    "`transformer`, 2": "A step of a 7.4 M transformer",
+}
+PAUSES = {
+    "evaluating": "Evaluating and gathering 500 batches",
+    "saving": "The stall of saving 403 MB",
+}
 STEPS = [
     ("tiny", 1),
     ("tiny", 2),
@@ -72,8 +82,20 @@ def steps_table(steps):
     return table(["Workload, processes", "Paceline", *RIVALS.values()], rows)
 
 
-def pauses_table():
-    pauses, trainer = measure("pauses.py", processes=2), measure("trainer.py")["milliseconds"]
+def headline_table(steps, pauses):
+    def beside(times, rival):
+        return f"{statistics.median(ratios(times['paceline'], times[rival])):.2f}"
+
+    rows = [
+        [work, beside(steps[name], "accelerate"), beside(steps[name], "tuned")]
+        for name, work in HEADLINES.items()
+    ]
+    rows += [[work, beside(pauses[name], "accelerate"), ""] for name, work in PAUSES.items()]
+    return table(["Work", "Beside Accelerate", "Beside hand-tuned DDP"], rows)
+
+
+def pauses_table(pauses):
+    trainer = measure("trainer.py")["milliseconds"]
     seconds = measure("startup.py")["seconds"]
     start = [[1000 * one for one in seconds[name]] for name in ("paceline launch", "torchrun")]
 
@@ -81,8 +103,7 @@ def pauses_table():
         return times["paceline"], times["accelerate"], "Accelerate"
 
     pairs = {
-        "Evaluating and gathering 500 batches": beside_accelerate(pauses["evaluating"]),
-        "The stall of saving 403 MB": beside_accelerate(pauses["saving"]),
+        **{work: beside_accelerate(pauses[name]) for name, work in PAUSES.items()},
         "From the command to the first update": (*start, "torchrun"),
         "A step of transformers' Trainer on `paceline.compat`": beside_accelerate(trainer),
     }
@@ -141,12 +162,12 @@ def draw(steps, path):
     figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
-def write(name, text):
+def write(name, text, path=PAGE):
     marked = re.compile(rf"(<!-- {name} -->\n).*?(<!-- /{name} -->)", re.S)
-    page, found = marked.subn(lambda match: f"{match[1]}{text}\n{match[2]}", PAGE.read_text())
+    page, found = marked.subn(lambda match: f"{match[1]}{text}\n{match[2]}", path.read_text())
     if not found:
-        sys.exit(f"{PAGE} has no place marked {name}, for:\n{text}")
-    PAGE.write_text(page)
+        sys.exit(f"{path} has no place marked {name}, for:\n{text}")
+    path.write_text(page)
 
 
 def main():
@@ -155,7 +176,9 @@ def main():
     }
     write("steps", steps_table(steps))
     draw(steps, PAGE.with_suffix(".svg"))
-    write("pauses", pauses_table())
+    pauses = measure("pauses.py", processes=2)
+    write("pauses", pauses_table(pauses))
+    write("headline", headline_table(steps, pauses), README)
     for name, text in growth_tables().items():
         write(name, text)
 
