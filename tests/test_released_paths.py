@@ -1,7 +1,8 @@
 """What the first release pickled, or saved by a class's name, opens wherever that class now is.
 
 The files in tests/released were written by `python -m tests.test_released_paths` on commit
-8f939b7. Never write them again.
+8f939b7, apart from names.txt, which lists where its public names were defined. Never write them
+again.
 """
 
 import importlib
@@ -31,6 +32,7 @@ STRATEGIES = [
 SUBPACKAGES = {
     "checkpoint": "Checkpoints",
     "data": "Step Steps shard",
+    "data.one_pass": "shard",
     "engine": "Engine Loss Result Update count_samples",
     "engine.strategies": "DDP FSDP DeepSpeed Megatron Strategy",
     "engine.strategies.ddp": "DDP",
@@ -69,6 +71,12 @@ def test_public_names_import_from_their_subpackages(module):
     for name in SUBPACKAGES[module].split():
         found = getattr(importlib.import_module(f"paceline.{module}"), name)
         assert found is getattr(paceline, name)
+
+
+def test_every_released_function_and_class_is_found_by_its_pickled_name():
+    for line in (FOLDER / "names.txt").read_text().splitlines():
+        module, name = line.split()
+        assert getattr(importlib.import_module(module), name).__name__ == name
 
 
 def test_a_pickle_opens_before_paceline_is_imported():

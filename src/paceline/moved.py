@@ -7,6 +7,7 @@ from typing import Any
 
 # Where each module's names are now. "" is `paceline` itself.
 _HOMES = {
+    "compat.availability": "compat.utils.imports",
     "compat.dealing": "compat.data.sharding",
     "compat.rounds": "compat.data.loops",
     "compat.shuffling": "compat.data.sources",
@@ -15,13 +16,14 @@ _HOMES = {
     "engine.loading": "model.loading",
     "engine.strategies.ddp.shares": "parallel.ddp.sharded_optimizer",
     "engine.strategies.fsdp.recomputing": "model.activation_checkpoint",
+    "engine.unfilled": "model.meta_init",
     "group.metric_states": "metrics",
     "group.pieces": "tensors.sharded",
 }
 _PUBLIC = """
-    compat.availability compat.deepspeed_plugin compat.environment compat.files compat.fsdp_files
-    compat.fsdp_plugin compat.generators compat.inspection compat.loaders compat.local_sgd
-    compat.memory compat.operations compat.placement compat.serving compat.structures
+    compat.deepspeed_plugin compat.environment compat.files compat.fsdp_files compat.fsdp_plugin
+    compat.generators compat.inspection compat.loaders compat.local_sgd compat.memory
+    compat.operations compat.placement compat.serving compat.structures data.one_pass
     engine.outcomes engine.strategies engine.strategies.ddp engine.strategies.deepspeed
     engine.strategies.fsdp engine.strategies.megatron group.grid group.guard group.per_process
     group.randomness group.startup launching.calling
@@ -41,7 +43,7 @@ def has_moved(module: str) -> bool:
     return module.startswith("paceline.") and module.removeprefix("paceline.") in _HOMES
 
 
-def find(module: str, name: str) -> Any:
+def _find(module: str, name: str) -> Any:
     home = f"paceline.{_HOMES[module.removeprefix('paceline.')]}".rstrip(".")
     return getattr(importlib.import_module(home), _RENAMED.get(name, name))
 
@@ -57,4 +59,4 @@ class MovedModules:
         """The default module will do."""
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module).update(__file__=None, __getattr__=lambda name: find(module.__name__, name))
+        vars(module).update(__file__=None, __getattr__=lambda name: _find(module.__name__, name))

@@ -10,7 +10,7 @@ from paceline import DDP, FSDP
 from paceline.group import comm_of
 from tests.conformance import CHECKS, Run, Subject, batches_of, reference
 from tests.harness import distributed
-from tests.reference import IGNORED, windows
+from tests.reference import IGNORED, assert_same, seeded, windows
 
 
 class AllForwardsFirst(DDP):
@@ -33,6 +33,20 @@ class AllForwardsFirst(DDP):
 @distributed(2)
 def test_another_schedule_gives_the_same_result(world, check, tmp_path):
     check(Subject(world, AllForwardsFirst()), tmp_path)
+
+
+@distributed(2)
+def test_another_schedule_leaves_batch_norm_as_one_process_would(world):
+    def build():
+        return torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3))
+
+    model, plain = seeded(build), seeded(build)
+    batches = list(torch.randn(5, 4, 3, dtype=torch.float64))
+    engine = paceline.Engine(world, model, strategy=AllForwardsFirst())
+    engine.backward(lambda batch: model(batch).square().mean(), world.split(batches))
+    for batch in batches:
+        plain(batch)
+    assert_same(model.state_dict(), plain.state_dict())
 
 
 @pytest.mark.parametrize("kind", [DDP, FSDP])

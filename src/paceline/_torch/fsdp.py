@@ -14,7 +14,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 
 
 class FSDPInternals:
-    """It makes every rank send the same gradients, in the same order.
+    """A `fully_shard` model's insides, patched so that all ranks reduce alike, in one order.
 
     `note` is told each unit's number as its backward pass ends, since parallel branches can still
     end out of order.

@@ -29,24 +29,24 @@ def write_checkpoint(
     comm: Communicator, snapshot: Snapshot, step: int, target: Path, claim: Callable[[], None]
 ) -> None:
     """Raises on every process where it fails on any. The main one first calls `claim`."""
-    staging = commit.staging_path(target)
+    partial = commit.staging_path(target)
 
     def begin() -> str:
         claim()
-        staging.mkdir()
-        return staging.name
+        partial.mkdir()
+        return partial.name
 
     def finish(shares: list[dict[str, Written]]) -> None:
         files = {name: file for share in shares for name, file in share.items()}
-        Manifest(step, comm.size, files).write(staging)
-        commit.publish(staging, target)
+        Manifest(step, comm.size, files).write(partial)
+        commit.publish(partial, target)
 
     try:
         shared = target.with_name(on_main(comm, "begin", begin))
         shares = together(comm, "write", lambda: _write_share(snapshot, shared, comm.rank))
         on_main(comm, "publish", lambda: finish(shares))
     except Exception as error:
-        commit.remove(staging)  # Only the main process's exists.
+        commit.remove(partial)  # Only the main process's exists.
         raise _explained(error, step, target.parent) from error
 
 
@@ -59,12 +59,12 @@ def _explained(error: Exception, step: int, folder: Path) -> Exception:
     return RuntimeError(f"Step {step} was not {where} {error}")
 
 
-def _write_share(snapshot: Snapshot, staging: Path, rank: int) -> dict[str, Written]:
-    await_path(staging)
-    files = {tensor_file(rank): write_tensors(staging / tensor_file(rank), snapshot.tensors)}
-    files[process_file(rank)] = write_json(staging / process_file(rank), snapshot.process)
+def _write_share(snapshot: Snapshot, partial: Path, rank: int) -> dict[str, Written]:
+    await_path(partial)
+    files = {tensor_file(rank): write_tensors(partial / tensor_file(rank), snapshot.tensors)}
+    files[process_file(rank)] = write_json(partial / process_file(rank), snapshot.process)
     if rank == 0:
-        files[STATE] = write_json(staging / STATE, snapshot.state)
+        files[STATE] = write_json(partial / STATE, snapshot.state)
     return files
 
 

@@ -116,9 +116,9 @@ class BatchSharder:
     def loader_state(self) -> Any:
         return saved_state(self._stateful_loader)
 
-    def one_per_rank(self, epoch: Epoch, *, in_step: bool) -> Iterator[GlobalBatch]:
-        """Global batches of one batch a rank. Their `counts` can be trusted only `in_step`."""
-        if self.reading != "own" or in_step:
+    def one_per_rank(self, epoch: Epoch, *, lockstep: bool) -> Iterator[GlobalBatch]:
+        """Global batches of one batch a rank. Their `counts` can be trusted only `lockstep`."""
+        if self.reading != "own" or lockstep:
             yield from self.global_batches(epoch, self._comm.size)
             return
         with self._own_cursor(epoch, Place()) as cursor:  # Without a word to the others.
@@ -316,7 +316,7 @@ def shard(
     loop = comm.begin_loop()
 
     def batches() -> Generator[T, None, None]:
-        for global_batch in sharder.one_per_rank(Epoch(sharder.seed, number), in_step=False):
+        for global_batch in sharder.one_per_rank(Epoch(sharder.seed, number), lockstep=False):
             for batch in global_batch.batches:
                 with comm.inside_loop(loop):
                     yield to_device(batch, world.device)

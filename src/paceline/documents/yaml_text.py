@@ -171,7 +171,7 @@ def _check_scalar(node: Any, key: Key) -> None:
 def _entries(mapping: Any, key: Key) -> Iterator[tuple[str, Any]]:
     """The nodes of its keys and values, each under the key's text."""
     lines: dict[Any, int] = {}
-    for name, value in mapping.value:
+    for place, (name, value) in enumerate(mapping.value):
         if name.id != "scalar":
             raise _fault(name, key, "a key must be a single value. Put it in quotes")
         yield name.value, name
@@ -182,7 +182,7 @@ def _entries(mapping: Any, key: Key) -> Iterator[tuple[str, Any]]:
         lines[same] = line
         yield name.value, value
         if name.value == "<<" and name.tag == _UNQUOTED:
-            name.tag = f"{_TAG}merge"
+            mapping.value[place] = _yaml().ScalarNode(f"{_TAG}merge", "<<"), value
             sources = value.value if value.id == "sequence" else [value]
             if any(source.id != "mapping" for source in sources):
                 raise _fault(name, key, "`<<` takes a mapping, or a list of mappings")

@@ -20,15 +20,15 @@ def predictions(
     backend: Backend, function: Callable[[Any], Any], sharder: BatchSharder, seed: int, loop: int
 ) -> Generator[Any, None, None]:
     """Modes, generators and autocast are set for each batch alone, never across a `yield`."""
-    comm, in_step = backend.axes.data, backend.registry.has_sharded
+    comm, lockstep = backend.axes.data, backend.registry.has_sharded
     generators, evaluating = Generators(backend.device), _EvalMode(backend.model)
     position, trace = comm.rank, 0
-    for found in sharder.one_per_rank(Epoch(seed, None), in_step=in_step):
-        for index in range(max(found.counts) if in_step else len(found.batches)):
+    for found in sharder.one_per_rank(Epoch(seed, None), lockstep=lockstep):
+        for index in range(max(found.counts) if lockstep else len(found.batches)):
             is_real = index < len(found.batches)
             batch = to_device(found.batches[index], comm.device) if is_real else NO_BATCH
             context = ForwardContext(comm, batch, uneven=index >= min(found.counts))
-            waits = comm.tracked("predict") if in_step else contextlib.nullcontext()
+            waits = comm.tracked("predict") if lockstep else contextlib.nullcontext()
             with waits, torch.no_grad(), evaluating, generators, contextlib.closing(context):
                 generators.seed(derive_seed(seed, position))
                 returned = run_function(backend, context, function)

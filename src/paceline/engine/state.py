@@ -27,6 +27,7 @@ class EngineState:
             "model": self.backend.state.model_state(),
             "optimizers": self.backend.state.optimizer_states(),
             "schedulers": [scheduler.state_dict() for scheduler in self.schedulers],
+            # The checkpoint format fixes these keys.
             "loss_scale": {"unit": self.train_step.expected_weight, **scale},
             "draws": self.rng.state_dict(),
         }

@@ -82,9 +82,11 @@ class TrainStep:
             with comm.tracked(f"the gradient reduction in {what}"):
                 return self._reduce(what, microbatches)
         except BaseException:
-            for microbatch in microbatches:
-                microbatch.context.close()
-            backend.abandon()
+            try:
+                for microbatch in microbatches:
+                    microbatch.context.close()
+            finally:
+                backend.abandon()
             raise
 
     def _local_batches(self, step: Any) -> tuple[Sequence[Any], list[int], int | None]:
@@ -99,7 +101,7 @@ class TrainStep:
                 )
             if len(step.batches) != counts[data.rank]:
                 raise ValueError(
-                    f"Step {step.index} was dealt with {counts[data.rank]} batches here and now "
+                    f"Step {step.index} was made with {counts[data.rank]} batches here and now "
                     f"has {len(step.batches)}. To change their number, pass a plain list."
                 )
             return step.batches, counts, seed
@@ -120,7 +122,7 @@ class TrainStep:
         weight: Number = 0.0
         for microbatch in microbatches:
             loss, weight = loss + microbatch.weighted_loss, weight + microbatch.weight
-        # Whatever must be alike on all ranks goes into the words that they compare.
+        # The ranks compare a hash of `what`, so it names all that must be alike on them.
         what += f" (the engine's call {self._rng.backward_calls})"
         if traces := [one.context.trace for one in microbatches if one.context.trace]:
             what += f" through the sharded units {functools.reduce(extend_trace, traces):x}"
@@ -152,13 +154,15 @@ class Microbatch:
 
     def forward(self) -> None:
         step, local, context = self._step, self._local, self.context
+        if step.buffers is not None:
+            step.buffers.statistics.start(None if context.is_idle else self._index)
         # Draws follow the position in the global batch, whichever rank has it.
         position = self._index * step.data.size + step.data.rank
         step.generators.seed(derive_seed(local.seed, position))
         earlier = step.backend.parameters if self._index else ()
-        witness = next((parameter for parameter in earlier if parameter.grad is not None), None)
+        has_grad = next((parameter for parameter in earlier if parameter.grad is not None), None)
         returned = run_function(step.backend, context, local.loss_fn)
-        if witness is not None and witness.grad is None:
+        if has_grad is not None and has_grad.grad is None:
             raise RuntimeError(
                 "The loss function cleared the gradients, and with them this step's earlier "
                 "batches. Leave zero_grad() out: engine.step() clears them. For an input's "
@@ -181,12 +185,10 @@ class Microbatch:
                 factor = self.weight / (step.expected_weight or 1.0) * step.loss_scale
                 backend.backward(loss, factor, sync=sync)
                 self.weighted_loss = _number(loss) * self.weight
-            elif loss is not None and self.context.sharded:
+            elif loss is not None and self.context.releases:
                 backend.dummy_backward(loss, sync=sync)
             else:
                 backend.backward(None, 0.0, sync=sync)
-        if step.buffers is not None and not self.context.is_idle:
-            step.buffers.statistics.note(self._index)
         self.context.close()
 
 

@@ -50,10 +50,11 @@ class RunningStatistics:
         self._versions: list[int] = []
         self._start = (torch.empty(0), torch.empty(0))
         self._after: dict[int, tuple[Tensor, Tensor]] = {}
+        self._running: int | None = None
         self._maps: dict[tuple[tuple[int, float | None], ...], tuple[Tensor, Tensor]] = {}
 
     def begin(self) -> None:
-        self._after.clear()
+        self._after, self._running = {}, None
         if self._known.ever:
             known = sorted(self._numbers.items(), key=lambda pair: pair[1])
             self._layers = [layer for layer, _ in known if _is_ready(layer)]  # type: ignore[misc]
@@ -61,10 +62,14 @@ class RunningStatistics:
             if self._layers:
                 self._start = self._read()
 
-    def note(self, index: int) -> None:
-        """After each of this process's real batches."""
-        if self._layers:
-            self._after[index] = self._read()
+    def start(self, index: int | None) -> None:
+        """Before each microbatch: its index, or None if it is empty. It notes the one before.
+
+        By now that one's backward pass may have run the layers again, as it would on one rank.
+        """
+        if self._layers and self._running is not None:
+            self._after[self._running] = self._read()
+        self._running = index
 
     @torch.no_grad()
     def combine(self, microbatches: int) -> None:
@@ -72,6 +77,7 @@ class RunningStatistics:
         ever = self._known.ever
         if not ever:
             return
+        self.start(None)
         layers, self._layers = self._layers, []
         notes = {-1: self._start} | self._after
         if ever > self._own_count:

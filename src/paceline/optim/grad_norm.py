@@ -21,23 +21,22 @@ class LocalGradients(NamedTuple):
     copies: int
 
 
-def global_norm(parts: Sequence[LocalGradients], comm: Communicator) -> Number:
+def global_norm(parts: Sequence[LocalGradients], comm: Communicator, sharded: bool) -> Number:
     """The same on every rank, and not finite if any part is not. A float only on the CPU.
 
-    Every rank calls it, with parts of the same `copies`, even where they are empty.
+    Every rank calls it. Gradients that are not `sharded` need no sum, but the user may have edited
+    them, and not alike on all ranks. Then the largest norm counts.
     """
-    # Whole gradients need no sum. But the user may have edited them, and not alike on all ranks.
-    is_whole = all(copies == comm.size for _, copies in parts)
-    squares = [_squared_norm(tensors) / (1 if is_whole else n) for tensors, n in parts if tensors]
+    squares = [_squared_norm(tensors) / (n if sharded else 1) for tensors, n in parts if tensors]
     if comm.size == 1 and comm.device.type == "cpu":
         return math.sqrt(sum(squares))
     total = torch.zeros((), dtype=widest_float(comm.device), device=comm.device)
     for square in squares:
         total += square
     if comm.size > 1:
-        if is_whole:  # A maximum keeps or drops a NaN by its rank.
+        if not sharded:  # A maximum keeps or drops a NaN by its rank.
             total.nan_to_num_(math.inf, math.inf)
-        comm.tensors.all_reduce(total, "max" if is_whole else "sum")
+        comm.tensors.all_reduce(total, "sum" if sharded else "max")
     return math.sqrt(total.item()) if total.is_cpu else total.sqrt()
 
 

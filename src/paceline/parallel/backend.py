@@ -80,10 +80,13 @@ class Backend:
         comm: the ranks whose gradients are summed.
         parameters: all of the model's, frozen or not, once the back end has arranged them.
         sync_each_batch: whether every microbatch's backward pass is to reduce.
+        shards_gradients: whether `local_gradients` may be only a part of the gradient.
+        reuses_gradient_memory: whether the next step writes over `.grad`, as in a bucket.
     """
 
     parameters: list[nn.Parameter]
     sync_each_batch = False
+    shards_gradients = False
     reuses_gradient_memory = False
 
     def __init__(self, setup: Setup) -> None:
@@ -110,7 +113,8 @@ class Backend:
     def forward_backward(self, microbatches: Sequence[Schedulable]) -> None:
         """The schedule. All ranks have equally many microbatches, though some may be empty.
 
-        Another schedule may order the passes otherwise, as long as its last `backward` syncs.
+        Another schedule may put backward passes off, if forward passes keep their order and the
+        last backward pass syncs. A `ShardedRoot` serves one microbatch at a time.
         """
         for microbatch in microbatches:
             microbatch.forward()
@@ -143,7 +147,7 @@ class Backend:
     @property
     def may_overlap(self) -> bool:
         """Beside a sharded model's collectives, ours would fall in another order on each rank."""
-        return self.registry.current is None or not self.registry.current.sharded
+        return self.registry.current is None or not self.registry.current.releases
 
     def wait(self) -> None:
         """For the sums that `reducing` started."""
@@ -179,7 +183,7 @@ class Backend:
         return [LocalGradients(gradients.of(self.parameters), self.axes.world.size)]
 
     def grad_norm(self) -> Number:
-        return global_norm(self.local_gradients(), self.axes.world)
+        return global_norm(self.local_gradients(), self.axes.world, self.shards_gradients)
 
     def scale_gradients(self, factor: Number) -> None:
         for tensors, _ in self.local_gradients():

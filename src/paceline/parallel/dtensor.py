@@ -19,13 +19,14 @@ from paceline.tensors.memory import bundles
 
 
 class DTensorBackend(Backend):
+    shards_gradients = True
+
     def local_gradients(self) -> list[LocalGradients]:
         stored: dict[tuple[torch.device, int], list[Tensor]] = {}
         for parameter in self.parameters:
-            copies = self.axes.world.size // _parts(parameter)
-            alike = stored.setdefault((parameter.device, copies), [])
             if parameter.grad is not None:
-                alike.append(local(parameter.grad))
+                shard, copies = local(parameter.grad), self.axes.world.size // _parts(parameter)
+                stored.setdefault((shard.device, copies), []).append(shard)
         return [LocalGradients(tensors, copies) for (_, copies), tensors in stored.items()]
 
     def update(self, clip_factor: Number | None, skip: Tensor | None = None) -> None:

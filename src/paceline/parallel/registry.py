@@ -2,7 +2,7 @@
 
 Engines share no settings and no state. But a sharded model needs every rank, whichever engine's
 function runs it. So each call of a user's function has a `ForwardContext`, which the sharded models
-find here, and enter before their first collective.
+find here, and join before their first collective.
 """
 
 from collections.abc import Callable
@@ -42,14 +42,14 @@ class ForwardContext:
 
     Attributes:
         batch: `NO_BATCH` on an idle rank, unless it has received a dummy.
-        sharded: for each sharded model that the function has run, what frees its weights.
+        releases: for each sharded model that the function has run, what frees its weights.
         trace: a hash of the order in which their units ran, for the ranks to compare.
     """
 
     def __init__(self, comm: Communicator, batch: Any, uneven: bool) -> None:
         self.batch = batch
         self.is_idle = batch is NO_BATCH
-        self.sharded: list[Callable[[], None]] = []
+        self.releases: list[Callable[[], None]] = []
         self.trace = 0
         self._comm = comm
         self._registry = registry_of(comm)
@@ -63,11 +63,11 @@ class ForwardContext:
     def __exit__(self, *_: object) -> None:
         self._registry.current = self._outer
 
-    def enter(self, release: Callable[[], None]) -> None:
+    def join(self, release: Callable[[], None]) -> None:
         """A sharded model calls it before its first collective."""
         self.settle_idle_ranks(runs_sharded=True)
-        if release not in self.sharded:
-            self.sharded.append(release)
+        if release not in self.releases:
+            self.releases.append(release)
 
     def settle_idle_ranks(self, runs_sharded: bool | None) -> None:
         """Busy ranks say whether they run a sharded model, and idle ones None. It acts once."""
@@ -91,11 +91,12 @@ class ForwardContext:
 
     def close(self) -> None:
         """Undo what a dummy batch did to buffers, and free what was gathered. It acts once."""
-        buffers, sharded, self._buffers, self.sharded = self._buffers, self.sharded, None, []
+        buffers, sharded = self._buffers, self.releases
+        self.batch, self._buffers, self.releases = NO_BATCH, None, []
         if buffers is not None:
             buffers.restore()
         for release in sharded:
-            if self._outer is None or release not in self._outer.sharded:
+            if self._outer is None or release not in self._outer.releases:
                 release()
 
 

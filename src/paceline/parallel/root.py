@@ -63,7 +63,7 @@ class ShardedRoot(ABC):
         """For a call under an autocast to `dtype`, or under none."""
         if not self._is_open:
             if (context := self._registry.current) is not None:
-                context.enter(self.release)
+                context.join(self.release)
             with self._comm.tracked("a sharded model's forward pass"):
                 self._enter(dtype)
             self._is_open = True

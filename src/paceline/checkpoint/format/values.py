@@ -5,6 +5,7 @@ Enums and named tuples go by their class's name, and loading imports nothing of 
 
 import base64
 import enum
+import importlib
 import math
 import sys
 from abc import ABC, abstractmethod
@@ -264,7 +265,7 @@ def named_tuple(name: str, fields: dict[str, Any]) -> Any:
 def _named(name: str) -> Any:
     module, _, path = name.partition(":")
     if moved.has_moved(module):
-        return moved.find(module, path)
+        return getattr(importlib.import_module(module), path, None)
     found: Any = sys.modules.get(module)
     for part in path.split("."):
         found = getattr(found, "__dict__", {}).get(part)

@@ -45,7 +45,7 @@ class Fragment(NamedTuple):
 class ZeroBackend(Backend, ABC):
     """`parameters` are float32 fragments, whose `.grad` is this process's part of the gradient."""
 
-    reuses_gradient_memory = True
+    shards_gradients = reuses_gradient_memory = True
 
     def __init__(self, setup: Setup, config: dict[str, Any]) -> None:
         super().__init__(setup)
@@ -125,6 +125,10 @@ class ZeroBackend(Backend, ABC):
 
     def local_gradients(self) -> list[LocalGradients]:
         return [LocalGradients(gradients.of(self.parameters), 1)]
+
+    def grad_norm(self) -> Number:
+        is_offloaded = self.parts[self._trained[0]].local.is_cpu
+        return float(super().grad_norm()) if is_offloaded else super().grad_norm()
 
     def update(self, clip_factor: Number | None, skip: Tensor | None = None) -> None:
         self._adopt_new_groups()

@@ -47,6 +47,8 @@ class Slice(NamedTuple):
 
 
 class MegatronBackend(Backend):
+    shards_gradients = True
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._replicas = LocalBackend(setup) if self.comm.size == 1 else DDPBackend(setup, DDP())

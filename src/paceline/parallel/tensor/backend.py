@@ -51,7 +51,7 @@ class TensorParallelBackend(DTensorBackend):
         return self.axes.tensor.tracked("a split model's backward pass")
 
     def wait(self) -> None:
-        self._used = [parameter.grad is not None for parameter in self.parameters]
+        self._used = super().used()
         self.all_reduce_gradients(self.parameters, self._bucket_bytes)
 
     def used(self) -> list[bool]:
