@@ -190,12 +190,9 @@ class Grid:
         return self
 
 
-class _Groups(dict[Communicator, Group]):
-    """So that asking twice gives the same object."""
-
-
 def group_of(comm: Communicator) -> Group:
-    return comm.context.attachment(_Groups).setdefault(comm, Group(comm))
+    """Asking twice gives the same object."""
+    return comm.context.attachment(dict[Communicator, Group]).setdefault(comm, Group(comm))
 
 
 def comm_of(group: Group) -> Communicator:

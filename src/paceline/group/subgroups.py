@@ -61,9 +61,10 @@ def partition(world: Communicator, parts: Sequence[Sequence[int]]) -> Communicat
 def axes_of(world: Communicator, *shape: int) -> list[Communicator]:
     """This rank's communicator along each axis, with the job's ranks in rows of `shape`.
 
-    Every rank of the job calls it. Asking again gives the same communicators.
+    Every rank of the job calls it. Asking again gives the same ones, since each costs sockets and,
+    under NCCL, device memory.
     """
-    made = world.context.attachment(_Partitions)
+    made = world.context.attachment(dict[tuple[Communicator, object], Communicator])
     ranks = torch.arange(world.size, device="cpu").view(shape)
     axes = []
     for axis, size in enumerate(shape):
@@ -103,10 +104,6 @@ def background_comm(parent: Communicator) -> Communicator:
     comm = Communicator(context, name, parent.ranks, recorder=FlightRecorder(context.rank))
     comm.host = context.open_gloo(name, parent.ranks)
     return comm
-
-
-class _Partitions(dict[tuple[Communicator, tuple[tuple[int, ...], ...]], Communicator]):
-    """Each costs sockets and, under NCCL, device memory, so none is made twice."""
 
 
 def _divide(

@@ -65,11 +65,6 @@ def _check_range(name: str, value: int | None, least: int, most: float = math.in
         raise ValueError(f"{name}={value!r}: give a whole number, {allowed}.")
 
 
-def forkserver_variables(processes: int) -> dict[str, str]:
-    """Numerical libraries size their thread pools as they are imported."""
-    return {"OMP_NUM_THREADS": str(max(1, usable_cores() // processes))} | dict(os.environ)
-
-
 def usable_cores() -> int:
     """The cores that this process may run on, within its container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()

@@ -17,7 +17,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, TypeVar
 
-from paceline.launching.job import Job, forkserver_variables
+from paceline.launching.job import Job, usable_cores
 from paceline.launching.messages import Failure, Outcome, Signalled, signal_name
 from paceline.launching.pickling import Pickled
 
@@ -92,9 +92,11 @@ def _forkserver(job: Job) -> Iterator[tuple[int, Connection, Connection]]:
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         code = _BOOTSTRAP.format(root=str(Path(__file__).parents[2]))
         name = job.script or job.module or "function"  # Only for `ps` to show.
+        # Numerical libraries size their thread pools as they are imported.
+        threads = max(1, usable_cores() // (job.processes or 1))
         process = subprocess.Popen(
             [sys.executable, *flags, "-c", code, *map(str, descriptors), name],
-            env=forkserver_variables(job.processes or 1),
+            env={"OMP_NUM_THREADS": str(threads)} | dict(os.environ),
             pass_fds=descriptors,
             # A terminal's signals must reach the job once, and its loaders' workers never.
             start_new_session=True,

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -13,7 +14,6 @@ from paceline.model.loading import Unmatched, load_weights
 from paceline.model.meta_init import MetaInit
 from paceline.optim.state import (
     Target,
-    check_groups,
     load_named_state,
     map_state,
     named_state,
@@ -124,6 +124,8 @@ class LocalShardState(BackendState):
         super().__init__(plain.model, plain.optimizers, plain.world)
         self.parts = parts
         self._holders = holders
+        self._by_local = {part.local: part for part in parts.values()}
+        self.targets = {one: partial(_target, self._by_local, one) for one in self.optimizers}
 
     def shapes(self) -> list[tuple[int, ...]]:
         return [tuple(self.parts.get(p, p).shape) for p in self.model.parameters()]
@@ -149,31 +151,16 @@ class LocalShardState(BackendState):
         def spread(part: Part, key: str, value: Any) -> Any:
             return _Held(part, value) if _by_element(key, value, part.local.shape) else value
 
-        return [self._mapped(state, spread) for state in super().optimizer_states()]
-
-    def plan_optimizer_states(self, saved: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        live = {p: state for o in self.optimizers for p, state in o.state.items()}
-
-        def target(part: Part, key: str, value: Any) -> Any:
-            if not _by_element(key, value, part.shape):
-                return value
-            local = live.get(part.local, {}).get(key)
-            return _Held(part, torch.empty_like(part.local) if local is None else local)
-
-        for optimizer, state in zip(self.optimizers, saved, strict=True):
-            check_groups(self._stepped(), optimizer, state)
-        return [self._mapped(state, target) for state in saved]
+        return self._mapped(super().optimizer_states(), spread)
 
     def load_optimizer_states(self, states: list[dict[str, Any]]) -> None:
-        super().load_optimizer_states([self._mapped(state, own_state) for state in states])
+        super().load_optimizer_states(self._mapped(states, own_state))
 
-    def _mapped(
-        self, state: dict[str, Any], change: Callable[[Part, str, Any], Any]
-    ) -> dict[str, Any]:
-        def of_part(parameter: Tensor, key: str, value: Any) -> Any:
-            return change(self.parts[parameter], key, value) if parameter in self.parts else value
+    def _mapped(self, states: list[Any], change: Callable[[Part, str, Any], Any]) -> list[Any]:
+        def of_part(local: Tensor, key: str, value: Any) -> Any:
+            return change(self._by_local[local], key, value) if local in self._by_local else value
 
-        return map_state(dict(self.model.named_parameters()), state, of_part)
+        return [map_state(self._stepped(), state, of_part) for state in states]
 
     def _whole(self, tensor: Any) -> Any:
         if tensor not in self.parts:
@@ -193,6 +180,15 @@ def own_state(part: Part, key: str, value: Any) -> Any:
         return value
     # A view would keep the whole in memory.
     return _local(part, value).to(part.local, copy=isinstance(value, Tensor))
+
+
+def _target(
+    parts: Mapping[Tensor, Part], optimizer: Optimizer, local: Tensor, key: str, value: Any
+) -> Any:
+    if local not in parts or not _by_element(key, value, parts[local].shape):
+        return value
+    live = optimizer.state.get(local, {}).get(key)
+    return _Held(parts[local], torch.empty_like(local) if live is None else live)
 
 
 class _Held(ShardedValue):

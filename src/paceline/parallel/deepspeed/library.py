@@ -59,10 +59,6 @@ def is_partitioned(parameter: torch.Tensor) -> bool:
     return hasattr(parameter, "ds_id")
 
 
-def whole_shape(parameter: torch.Tensor) -> torch.Size:
-    return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
-
-
 def device_named(device: torch.device) -> contextlib.AbstractContextManager[None]:
     """DeepSpeed takes its device's index from LOCAL_RANK, which only some launchers set to that."""
     return patched(LOCAL_RANK=str(device.index or 0), OMPI_COMM_WORLD_LOCAL_RANK=None)

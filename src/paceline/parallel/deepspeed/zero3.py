@@ -11,7 +11,7 @@ from paceline._torch.modules import run_post_hooks, run_pre_hooks
 from paceline.group import Communicator
 from paceline.parallel.backend import Setup
 from paceline.parallel.deepspeed.backend import Fragment, ZeroBackend
-from paceline.parallel.deepspeed.library import device_named, whole_shape
+from paceline.parallel.deepspeed.library import device_named
 from paceline.parallel.root import Holder, ShardedRoot
 from paceline.tensors.device import Number
 
@@ -83,7 +83,7 @@ class Zero3Backend(ZeroBackend):
             yield from zip(parameters, flat.data.split(sizes), strict=True)
 
     def _fragment(self, parameter: Tensor, padded: Tensor) -> Fragment:
-        shape, start = whole_shape(parameter), self.comm.rank * len(padded)
+        shape, start = torch.Size(vars(parameter)["ds_shape"]), self.comm.rank * len(padded)
         return Fragment(shape, start, padded[: max(shape.numel() - start, 0)])
 
 
