@@ -27,12 +27,13 @@ def global_norm(parts: Sequence[LocalGradients], comm: Communicator, sharded: bo
     Every rank calls it. Gradients that are not `sharded` need no sum, but the user may have edited
     them, and not alike on all ranks. Then the largest norm counts.
     """
-    squares = [_squared_norm(tensors) / (n if sharded else 1) for tensors, n in parts if tensors]
-    if comm.size == 1 and comm.device.type == "cpu":
-        return math.sqrt(sum(squares))
-    total = torch.zeros((), dtype=widest_float(comm.device), device=comm.device)
-    for square in squares:
-        total += square
+    square = sum(_squared_norm(some) / (copies if sharded else 1) for some, copies in parts if some)
+    if comm.device.type == "cpu" and comm.size == 1:
+        return math.sqrt(square)
+    if comm.device.type == "cpu":
+        total = torch.tensor(square, dtype=torch.float64, device="cpu")
+    else:  # A kernel, where `tensor` would be a copy that waits for the stream.
+        total = torch.zeros((), dtype=widest_float(comm.device), device=comm.device) + square
     if comm.size > 1:
         if not sharded:  # A maximum keeps or drops a NaN by its rank.
             total.nan_to_num_(math.inf, math.inf)
