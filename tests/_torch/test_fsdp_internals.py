@@ -18,11 +18,16 @@ class Unit(nn.Module):
         return hidden * self.used + (self.optional if with_optional else 0)
 
 
+class Root(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.unit, self.own = Unit(), nn.Linear(4, 4, bias=False)
+
+
 class Sharded:
     def __init__(self, world):
-        self.root = nn.ModuleDict({"unit": Unit(), "own": nn.Linear(4, 4, bias=False)})
-        self.root.__class__ = type("Root", (nn.ModuleDict,), {"forward": lambda self: None})
-        self.unit, self.ended, self.device = self.root["unit"], [], world.device
+        self.root = Root()
+        self.unit, self.ended, self.device = self.root.unit, [], world.device
         for module in (self.unit, self.root):
             fully_shard(module, mesh=world.grid().mesh["data"])
         self.internals = FSDPInternals(self.root, [self.unit], self.ended.append)
@@ -31,19 +36,19 @@ class Sharded:
         self.internals.enter()
         self.internals.note_start(self.unit)
         hidden = self.unit(torch.ones(4, device=self.device), with_optional)
-        return self.internals.leave((hidden * self.root["own"].weight).sum())
+        return self.internals.leave((hidden * self.root.own.weight).sum())
 
 
 @distributed(2)
 def test_the_root_is_gathered_without_a_call(world):
     model = Sharded(world)
     model.internals.enter()
-    assert type(model.root["own"].weight) is nn.Parameter
+    assert type(model.root.own.weight) is nn.Parameter
     ((whole, shard),) = model.internals.gathered()
-    assert whole is model.root["own"].weight and shard.to_local().shape == (2, 4)
+    assert whole is model.root.own.weight and shard.to_local().shape == (2, 4)
     model.internals.leave(None)
     model.internals.reshard()
-    assert model.root["own"].weight is shard
+    assert model.root.own.weight is shard
 
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16])
@@ -55,7 +60,7 @@ def test_ranks_that_use_different_parameters_send_the_same(world, dtype, by_hand
         model.internals._torch_sends_unused = False
     model.internals.gather_as(dtype, {model.unit.optional})
     model.internals.set_reducing(True)
-    column_sums = model.root["own"].weight.full_tensor().sum(0)
+    column_sums = model.root.own.weight.full_tensor().sum(0)
     model.loss(with_optional=world.is_main).backward()
     gradient = model.unit.optional.grad.full_tensor()
     assert gradient.dtype == torch.float32

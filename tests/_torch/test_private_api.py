@@ -1,6 +1,7 @@
 """What each function of `paceline._torch` relies on. A failure here means that torch changed."""
 
-import os
+import subprocess
+import sys
 import warnings
 
 import pytest
@@ -70,12 +71,23 @@ def test_a_parameter_keeps_its_class_and_attributes():
     assert (type(made), made.bits, made.shape, made.requires_grad) == (Quantized, 4, (2,), False)
 
 
-@distributed(1, fresh=True)
-def test_a_fork_knows_whether_a_gpu_was_started(world):
-    torch.ones(1, device=world.device)
+def test_a_fork_knows_whether_a_gpu_was_started():
+    # In a new interpreter: a CUDA build counts the question for a GPU as a start.
+    script = """
+import os, torch
+from paceline._torch.tensors import inherited_a_device
+
+def in_a_fork():
     if (pid := os.fork()) == 0:
-        os._exit(10 + tensors.inherited_a_device())
-    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 10 + (world.device.type != "cpu")
+        os._exit(10 + inherited_a_device())
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) - 10
+
+assert in_a_fork() == 0
+if torch.cuda.is_available():
+    torch.ones(1, device="cuda")
+    assert in_a_fork() == 1
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
 
 
 def test_every_process_group_is_found_and_aborted():

@@ -15,7 +15,7 @@ from paceline.checkpoint import replica_check
 from paceline.checkpoint.agreement import on_main, together
 from paceline.checkpoint.format.reader import Reader
 from paceline.checkpoint.loading import Load, choose
-from paceline.checkpoint.objects import Generator, SavedGenerator, Stateful, listed, state_of
+from paceline.checkpoint.objects import Generator, SavedGenerator, Stateful, state_of
 from paceline.checkpoint.planning import SavePlan, holdings
 from paceline.checkpoint.staging import Snapshot, StagingBuffers, Survey
 from paceline.checkpoint.storage import commit, folder as folders
@@ -23,6 +23,7 @@ from paceline.checkpoint.writing import Background, Write, write_checkpoint
 from paceline.group import Communicator, Group, comm_of
 from paceline.group.subgroups import background_comm
 from paceline.tensors.metric_states import Resumable, holds_only_torchmetrics
+from paceline.tensors.nested import listed
 
 T = TypeVar("T")
 

@@ -13,9 +13,10 @@ from paceline.checkpoint.format.manifest import MANIFEST, STATE, Manifest
 from paceline.checkpoint.format.reader import Reader
 from paceline.checkpoint.format.tensor_files import Streamed
 from paceline.checkpoint.loading import choose
-from paceline.checkpoint.objects import listed, plain_key
+from paceline.checkpoint.objects import plain_key
 from paceline.group import Communicator
 from paceline.group.context import DistributedContext
+from paceline.tensors.nested import listed
 
 
 def open_checkpoint(path: Path) -> Reader:

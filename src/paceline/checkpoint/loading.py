@@ -22,10 +22,10 @@ from paceline.checkpoint.format.values import (
     refuse_absent,
     spell,
 )
-from paceline.checkpoint.objects import Stateful, listed, load_into, plain_key, plan_load, refilled
+from paceline.checkpoint.objects import Stateful, load_into, plain_key, plan_load, refilled
 from paceline.checkpoint.storage.folder import await_path, saved_steps, unfinished_steps
 from paceline.group import Communicator, PerProcess
-from paceline.tensors.nested import refill
+from paceline.tensors.nested import listed, refill
 from paceline.tensors.rng import set_global_rng_state
 from paceline.tensors.sharded import ShardedValue
 

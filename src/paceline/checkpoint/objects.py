@@ -9,7 +9,7 @@ and any other is filled in place, from what is stored at the same place in the t
 import dataclasses
 import random
 from collections import deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -22,10 +22,9 @@ from torch.optim.lr_scheduler import LRScheduler
 from paceline.checkpoint.format.tensors import held, is_sharded
 from paceline.checkpoint.format.values import Place, is_named_tuple, spell
 from paceline.group import PerProcess
-from paceline.tensors.nested import refill
+from paceline.tensors.nested import listed, refill
 from paceline.tensors.sharded import ShardedValue, is_dtensor
 
-_SHOWN = 6
 Generator: TypeAlias = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
 
 
@@ -65,11 +64,6 @@ def plain_key(key: Any) -> Any:
     if not isinstance(key, str) or "_orig_mod" not in key:
         return key
     return ".".join(part for part in key.split(".") if part != "_orig_mod")
-
-
-def listed(keys: Collection[Any], show: Callable[[Any], str] = repr) -> str:
-    shown = ", ".join(map(show, list(keys)[:_SHOWN])) or "nothing"
-    return shown + (f" and {len(keys) - _SHOWN} more" if len(keys) > _SHOWN else "")
 
 
 def refilled(sequence: Any, items: list[Any]) -> Any:

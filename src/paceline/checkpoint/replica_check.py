@@ -7,10 +7,10 @@ import torch
 import xxhash
 
 from paceline.checkpoint.format.values import spell
-from paceline.checkpoint.objects import listed
 from paceline.checkpoint.staging import Survey
 from paceline.group import Communicator
 from paceline.tensors.memory import as_bytes
+from paceline.tensors.nested import listed
 
 _SAMPLED_ELEMENTS = 1024
 # Under torch's own DDP these differ, and it is the main process's that count.

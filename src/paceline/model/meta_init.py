@@ -1,7 +1,7 @@
 """A model built on the meta device: giving it memory, and not running it until it has values."""
 
 import functools
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -10,9 +10,8 @@ from torch.optim import Optimizer
 
 from paceline._torch.modules import convert_tensors, is_persistent
 from paceline.model.parameters import holders, rebinding
+from paceline.tensors.nested import listed
 from paceline.tensors.sharded import is_dtensor
-
-_SHOWN = 5
 
 
 class MetaInit:
@@ -45,16 +44,10 @@ class MetaInit:
         self.watch()
 
 
-def listed(keys: Iterable[str]) -> str:
-    names = list(keys)
-    more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
-    return ", ".join(names[:_SHOWN]) + more
-
-
 def _refuse(keys: list[str], *hook_arguments: Any) -> None:
     if keys:
         raise RuntimeError(
-            f"The model was built on the meta device, and nothing has filled {listed(keys)}. "
+            f"The model was built on the meta device, and nothing has filled {listed(keys, str)}. "
             "First call engine.load_weights(path), or load a checkpoint. A part that no file "
             "holds, such as a new head, must be built on a real device."
         )
@@ -123,9 +116,9 @@ def _compute_below(
     ]
     if lost := [prefix + name for name in buffers + attributes]:
         raise ValueError(
-            f"{listed(lost)}: on the meta device but not in the state dict, so no file can fill "
-            f"it. In {type(module).__name__}, make it with device='cpu', or make it a buffer that "
-            "reset_parameters() computes."
+            f"{listed(lost, str)}: on the meta device but not in the state dict, so no file can "
+            f"fill it. In {type(module).__name__}, make it with device='cpu', or make it a buffer "
+            "that reset_parameters() computes."
         )
     for name, child in module.named_children():
         _compute_below(child, f"{prefix}{name}.", initialise)

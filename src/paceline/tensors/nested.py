@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections import UserDict
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Mapping, MutableMapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -58,3 +58,8 @@ def refill(mapping: Any, items: dict[Any, Any]) -> Any:
     for key, value in items.items():
         filled[key] = value
     return filled
+
+
+def listed(keys: Collection[Any], show: Callable[[Any], str] = repr, most: int = 6) -> str:
+    shown = ", ".join(map(show, list(keys)[:most])) or "nothing"
+    return shown + (f" and {len(keys) - most} more" if len(keys) > most else "")

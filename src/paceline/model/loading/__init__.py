@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from paceline.group import Communicator
 from paceline.model.loading.files import WeightEntry, stored_tensors
 from paceline.model.loading.naming import sources_by_key
-from paceline.model.meta_init import listed
+from paceline.tensors.nested import listed
 from paceline.tensors.sharded import ShardedValue, fill, parts_of
 
 Targets = Mapping[str, Tensor | ShardedValue]
@@ -58,13 +58,13 @@ def _plan(
     sources, unexpected = sources_by_key(model, list(targets), stored)
     if not sources:
         raise ValueError(
-            f"{path} holds none of this model's weights. It has {listed(stored) or 'no tensor'}, "
-            f"and the model has {listed(targets)}."
+            f"{path} holds none of this model's weights. It has {listed(stored, str)}, "
+            f"and the model has {listed(targets, str)}."
         )
-    misfits = [line for key in sources if (line := _misfit(key, sources[key], targets[key]))]
-    if misfits:
+    if misfits := [line for key in sources if (line := _misfit(key, sources[key], targets[key]))]:
+        what = listed(misfits, str)
         raise ValueError(
-            f"{path} does not fit this model: {listed(misfits)}. Build the model as it was saved."
+            f"{path} does not fit this model: {what}. Build the model as it was saved."
         )
     missing = []
     for keys in _ties(model, targets):
@@ -77,8 +77,8 @@ def _plan(
                     "Build the model without tying them."
                 )
     if strict and (missing or unexpected):
-        lines = [f"\n  missing there: {listed(missing)}"] * bool(missing)
-        lines += [f"\n  not in the model: {listed(unexpected)}"] * bool(unexpected)
+        lines = [f"\n  missing there: {listed(missing, str)}"] * bool(missing)
+        lines += [f"\n  not in the model: {listed(unexpected, str)}"] * bool(unexpected)
         raise ValueError(
             f"{path} does not have this model's keys.{''.join(lines)}\n"
             "Build the model as it was saved, or pass strict=False to load what matches."
