@@ -4,7 +4,8 @@
 
 The state is a replicated stack of 20 MB layers. Times are medians of five rounds after a first;
 loading and exporting read from the page cache. Memory is how far the main process's peak resident
-size rose above where it stood before, over all rounds (Linux only). The last line is JSON.
+size rose above where it stood before (Linux only). It covers all rounds, except for exporting,
+which a process does only once. The last line is JSON.
 """
 
 import argparse
@@ -27,18 +28,21 @@ def megabytes_of(field: str) -> float:
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 976.6
 
 
-def measured(world, name: str, work: Callable[[], object], afterwards=lambda: None) -> dict:
+def measured(
+    world, name: str, work: Callable[[], object], afterwards=lambda: None, *, once: bool = False
+) -> dict:
     Path("/proc/self/clear_refs").write_text("5")  # Resets this process's peak.
-    before, times = megabytes_of("VmRSS"), []
+    before, times, peaks = megabytes_of("VmRSS"), [], []
     for _ in range(1 + ROUNDS):
         world.barrier()
         start = time.perf_counter()
         work()
         times.append(time.perf_counter() - start)
         afterwards()
+        peaks.append(megabytes_of("VmHWM") - before)
     return {
         f"{name}_ms": round(1000 * statistics.median(times[1:]), 1),
-        f"{name}_mb": round(megabytes_of("VmHWM") - before),
+        f"{name}_mb": round(peaks[0] if once else peaks[-1]),
     }
 
 
@@ -61,7 +65,7 @@ def measure(megabytes: int, folder: Path) -> dict:
     figures |= measured(world, "stall", lambda: checkpoints.save(0), checkpoints.wait)
     figures |= measured(world, "write", lambda: (checkpoints.save(0), checkpoints.wait()))
     figures |= measured(world, "load", checkpoints.load)
-    return figures | (measured(world.alone, "export", export) if world.is_main else {})
+    return figures | (measured(world.alone, "export", export, once=True) if world.is_main else {})
 
 
 def main() -> None:
