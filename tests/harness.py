@@ -21,6 +21,7 @@ serves any number of them.
 """
 
 import atexit
+import contextlib
 import functools
 import inspect
 import multiprocessing
@@ -38,6 +39,7 @@ import torch.distributed as dist
 
 from paceline.group import comm_of
 from paceline.launching.pickling import dumps
+from paceline.parallel.registry import registry_of
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
@@ -186,10 +188,25 @@ def _serve(pipe, variables, init):
         atexit._run_exitfuncs()  # As a script does; multiprocessing skips them.
 
 
+@contextlib.contextmanager
+def _settings_restored(world):
+    """A bitwise engine changes its whole process, which the next test gets."""
+    dynamo = torch._dynamo.config.save_config()
+    try:
+        yield
+    finally:
+        if (registry := registry_of(comm_of(world))).has_bitwise:
+            registry.has_bitwise = False
+            torch.use_deterministic_algorithms(False)
+            torch.set_num_threads(1)
+            torch._dynamo.config.load_config(dynamo)
+
+
 def _outcome(world, job):
     try:
         function, args = cloudpickle.loads(job)
-        result = function(world, *args)
+        with _settings_restored(world):
+            result = function(world, *args)
         if (context := comm_of(world).context).recorder.failure is None:
             context.late_checks.make_all()  # As at a script's end.
         return dumps(result)

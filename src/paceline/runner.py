@@ -44,6 +44,7 @@ class Runner:
         precision: Literal["bf16", "fp16", "fp8", "fp8-emulated"] | None = None
         clip_norm: float | None = None
         compile: bool = False
+        bitwise: bool = False  # The same bits on any number of processes.
         log_every: int = 10  # In steps.
         evaluate_every: int = 1
         save_every: int = 1
@@ -160,6 +161,7 @@ class Runner:
             precision=settings.precision,
             clip_norm=settings.clip_norm if optimizers else None,
             compile=settings.compile,
+            bitwise=settings.bitwise,
         )
 
     def count_steps(self) -> int:

@@ -241,7 +241,7 @@ def test_sparse_gradients_beside_a_sharded_optimizer(world):
 def test_shares_cover_a_tensor_once_in_any_memory_order(shape, size, random):
     order = random.sample(range(len(shape)), len(shape))
     whole = torch.arange(1, math.prod(shape) + 1).view(shape).permute(order)
-    shares = [Share.of(whole, rank, size) for rank in range(size)]
+    shares = [Share.of(whole, rank, size, 16) for rank in range(size)]
     if whole.numel() < 16 * size:
         assert shares == [None] * size
         return

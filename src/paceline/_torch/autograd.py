@@ -60,6 +60,13 @@ def hooks_of(tensor: Any) -> Hooks:
     return Hooks(tensor._backward_hooks, tensor._post_accumulate_grad_hooks)
 
 
+def prepend_hook(tensor: Any, hook: Callable[[Tensor], None]) -> None:
+    """autograd calls them as they were inserted, and does not heed `move_to_end`."""
+    ours, hooks = tensor.register_hook(hook).id, tensor._backward_hooks
+    for key in [key for key in hooks if key != ours]:
+        hooks[key] = hooks.pop(key)
+
+
 def set_hooks(tensor: Any, hooks: Hooks) -> None:
     if hooks.on_gradient:
         tensor._backward_hooks = hooks.on_gradient

@@ -12,6 +12,7 @@ from torch._compile import _disable_dynamo
 
 F = TypeVar("F", bound=Callable[..., Any])
 Patch = Callable[[], Callable[[], None]]  # Returns what undoes it.
+_MOST_SHAPES = 64
 
 
 def eager(function: F) -> F:
@@ -54,16 +55,39 @@ def compile_call(module: nn.Module, **options: Any) -> None:
     module._compiled_call_impl = functools.partial(torch.compile(_call, **options), module)
 
 
-def block_patches(blocks: int) -> list[Patch]:
+def compile_for_each_shape() -> None:
+    for name, value in _for_each_shape().items():
+        setattr(importlib.import_module("torch._dynamo").config, name, value)
+
+
+def _for_each_shape(blocks: int = 1) -> dict[str, Any]:
+    """Or a batch's kernels would depend on the shapes that its rank has seen before.
+
+    torch makes a size dynamic once it has changed, and stops compiling at a limit.
+    """
+    dynamo: Any = importlib.import_module("torch._dynamo").config
+    limit = max(dynamo.recompile_limit, _MOST_SHAPES) * blocks
+    return {
+        "automatic_dynamic_shapes": False,
+        "recompile_limit": limit,
+        "accumulated_recompile_limit": max(limit, dynamo.accumulated_recompile_limit),
+        "fail_on_recompile_limit_hit": True,
+    }
+
+
+def block_patches(blocks: int, *, bitwise: bool = False) -> list[Patch]:
     """Settings for the calls of like blocks. torch's public `patch` is too slow to use at each."""
     dynamo: Any = torch._dynamo.config
     autograd: Any = torch._functorch.config
     # Blocks that read their own number, as for a key-value cache, need graphs of their own.
     limit = dynamo.recompile_limit * blocks
+    limits = {
+        "recompile_limit": limit,
+        "accumulated_recompile_limit": max(limit, dynamo.accumulated_recompile_limit),
+    }
     return [
         dynamo._make_closure_patcher(
-            recompile_limit=limit,
-            accumulated_recompile_limit=max(limit, dynamo.accumulated_recompile_limit),
+            **_for_each_shape(blocks) if bitwise else limits,
             # Or a block that both recomputes and sets a Python variable is not compiled at all.
             skip_fwd_side_effects_in_bwd_under_checkpoint=True,
         ),

@@ -4,6 +4,7 @@ A `group` is its record of one unit, and a `record` that of one parameter. A rec
 and from its first gathering on a whole parameter, which is the one that autograd sees.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, Protocol
@@ -14,8 +15,9 @@ from torch import Tensor, nn
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param import unsafe_setattr_param
 from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_leaves
 
-from paceline._torch.autograd import in_backward
+from paceline._torch.autograd import after_backward, in_backward, prepend_hook
 
 
 class Record:
@@ -37,6 +39,23 @@ class Record:
     def buffer(self) -> Tensor:
         """The flat memory of `whole`, outside autograd."""
         return self._record.all_gather_outputs[0].data  # type: ignore[no-any-return]
+
+    @property
+    def count(self) -> int:
+        """Of the elements of `whole` that this rank holds."""
+        return int(self._record._orig_size.numel())
+
+    @property
+    def width(self) -> int:
+        """Of each rank's padded shard."""
+        return int(self._record.padded_sharded_param_size.numel())
+
+    def take_gradient(self) -> Tensor | None:
+        """That of `whole`, where torch has been told not to reduce it."""
+        if (whole := self.whole) is None or (gradient := whole.grad) is None:
+            return None
+        whole.grad = None
+        return gradient._local_tensor if isinstance(gradient, DTensor) else gradient
 
     def is_plain(self) -> bool:
         """A quantized weight is gathered as its library decides."""
@@ -96,6 +115,9 @@ class Listener(Protocol):
     def is_in_function(self) -> bool:
         """Whether a backward pass is `autograd.grad` inside the user's function."""
 
+    def keeps_graph(self) -> bool:
+        """Whether autograd's graph must be that of the plain model."""
+
 
 class FSDPInternals:
     """A `fully_shard` model's insides, patched so that all ranks reduce alike, in one order."""
@@ -115,8 +137,10 @@ class FSDPInternals:
         self._keeps_gathered = False
         self._trainable: dict[Any, bool] = {}  # As both copies of each parameter last were.
         self._root_groups = _groups_of(self._state)
-        self._by_group = [[Record(r, group) for r in group.fsdp_params] for group in self._groups]
-        self.records = [record for records in self._by_group for record in records]
+        self.units = [[Record(r, group) for r in group.fsdp_params] for group in self._groups]
+        self.records = [record for records in self.units for record in records]
+        self._runs: dict[Any, int] = {}  # Of each group since `reshard`, in the order of the first.
+        self._on_end: Callable[[int], None] | None = None
         for record in self._records:
             record.reset_sharded_param()
             record._setattr_on_modules = functools.partial(_put_in_place, record)
@@ -131,6 +155,7 @@ class FSDPInternals:
             group._to_sharded = functools.partial(self._free, number, group._to_sharded)
             group.pre_backward = functools.partial(self._begin_unit, group.pre_backward)
             group.post_backward = functools.partial(self._end_unit, number, group.post_backward)
+            group._register_post_backward_hook = functools.partial(self._watch_inputs, group)
 
     def enter(self) -> None:
         """What calling the root would do before its `forward`."""
@@ -147,6 +172,21 @@ class FSDPInternals:
     def note_start(self, unit: nn.Module) -> None:
         self._begun.pop(unit, None)
         self._begun[unit] = None
+        for group in _groups_of(unit._get_fsdp_state()):  # type: ignore[operator]
+            self._runs[group] = self._runs.get(group, 0) + 1
+
+    def ran_once(self) -> list[int]:
+        numbers = {group: number for number, group in enumerate(self._groups)}
+        return [numbers[group] for group, runs in self._runs.items() if runs == 1]
+
+    @contextlib.contextmanager
+    def telling_ends(self, on_end: Callable[[int], None]) -> Iterator[None]:
+        """`on_end` gets the number of each group whose backward pass ends, maybe more than once."""
+        self._on_end = on_end
+        try:
+            yield
+        finally:
+            self._on_end = None
 
     def gathered(self) -> Iterator[tuple[nn.Parameter, nn.Parameter]]:
         """Each parameter that has been gathered before: whole, and sharded."""
@@ -191,6 +231,7 @@ class FSDPInternals:
 
     def reshard(self) -> None:
         self._keeps_gathered = False
+        self._runs.clear()
         for module in self._modules:
             module.reshard()
         # FSDP empties these after a backward pass only; a long prediction would pile them up.
@@ -229,14 +270,14 @@ class FSDPInternals:
             for record in group.fsdp_params:  # With the script's attributes.
                 record._unsharded_param.__dict__ = record.sharded_param.__dict__
                 self._trainable[record] = record.sharded_param.requires_grad
-            self._listener.after_gathering(self._by_group[number])
+            self._listener.after_gathering(self.units[number])
 
     def _free(self, number: int, free: Callable[[], None], at_once: bool = False) -> None:
         group = self._groups[number]
         # The root is gathered once, for the whole function.
         inner = in_backward() and group in self._root_groups and self._listener.is_in_function()
         if group.is_unsharded and (at_once or not (self._keeps_gathered or inner)):
-            self._listener.before_freeing(self._by_group[number])
+            self._listener.before_freeing(self.units[number])
             self._agree_on_freezing(group)
             free()
 
@@ -269,6 +310,30 @@ class FSDPInternals:
             elif whole.grad is None and lacks_zeros and whole.requires_grad:
                 record.unsharded_accumulated_grad = torch.zeros_like(whole, dtype=dtype)
         post_backward(*unused)
+        if self._on_end is not None:
+            self._on_end(number)
+
+    def _watch_inputs(self, group: Any, args: Any, kwargs: Any) -> Any:
+        """torch learns of a unit's end from a node that it puts between the unit and its inputs.
+
+        That node adds the unit's gradients of an input apart from the input's others, which rounds
+        otherwise. A hook on the newest input serves too, since autograd runs newer nodes first.
+        """
+        if not self._listener.keeps_graph():
+            return type(group)._register_post_backward_hook(group, args, kwargs)
+        leaves = tree_leaves((args, kwargs)) if torch.is_grad_enabled() else []
+        inputs = [one for one in leaves if isinstance(one, Tensor) and one.requires_grad]
+        if computed := {one.grad_fn._sequence_nr(): one for one in inputs if one.grad_fn}:
+            # First, since the input may be this very unit's output, whose hook gathers it again.
+            prepend_hook(computed[max(computed)], lambda _: group.post_backward())
+        elif inputs and in_backward():  # A reentrant checkpoint, which runs a pass of its own.
+
+            def end_with_pass(_: Tensor) -> None:
+                handle.remove()
+                after_backward(group.post_backward)
+
+            handle = inputs[0].register_hook(end_with_pass)
+        return args, kwargs
 
     def _end_backward(self, end: Callable[[], None]) -> None:
         """A unit whose input needs no gradient waits until now, and that may differ by batch."""

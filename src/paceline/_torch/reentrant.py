@@ -17,7 +17,7 @@ class _NeverApplied(torch.autograd.Function):
 
 
 def is_reentrant(loss: Tensor) -> bool:
-    return _any_alive() and any(_is_checkpoint(type(node)) for node in _nodes([loss]))
+    return _any_alive() and any(_is_checkpoint(type(node)) for node in graph_of([loss]))
 
 
 class OnlyInto:
@@ -43,13 +43,13 @@ class OnlyInto:
     def _search(self, outputs: Iterable[Any], inputs: Iterable[Any] = ()) -> None:
         # The checkpoint reads its result from the `.grad` of its inputs.
         self._settled.update({one: None for one in inputs if isinstance(one, Tensor)})
-        for node in _nodes(outputs):
+        for node in graph_of(outputs):
             if _is_checkpoint(type(node)) and hasattr(node, "run_function"):
                 if not isinstance(node.run_function, _Recompute):
                     node.run_function = _Recompute(node.run_function)
                 node.run_function.after = self._search
                 self._wrapped.append(node.run_function)
-            elif (leaf := _leaf_of(node)) is not None and leaf not in self._settled:
+            elif (leaf := leaf_of(node)) is not None and leaf not in self._settled:
                 self._settled[leaf] = None
                 self._muted.append((node, node.register_prehook(lambda _: (None,))))
 
@@ -85,11 +85,11 @@ def _is_checkpoint(kind: type) -> bool:
     return "Checkpoint" in kind.__name__
 
 
-def _leaf_of(node: Any) -> Tensor | None:
+def leaf_of(node: Any) -> Tensor | None:
     return node.variable if type(node).__name__ == "AccumulateGrad" else None
 
 
-def _nodes(outputs: Iterable[Any]) -> Iterator[Any]:
+def graph_of(outputs: Iterable[Any]) -> Iterator[Any]:
     tensors = (one for one in outputs if isinstance(one, Tensor) and one.requires_grad)
     pending: list[Any] = [torch.autograd.graph.get_gradient_edge(one).node for one in tensors]
     seen: set[Any] = {None, *pending}

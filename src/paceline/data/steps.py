@@ -26,6 +26,7 @@ class Assignment(NamedTuple):
     ranks: list[int]
     counts: list[int]
     seed: int
+    reads_own: bool = False
 
 
 Deal = Assignment  # Its name in the first release's pickles.
@@ -275,7 +276,8 @@ class Steps(Generic[T]):
     def _step(self, global_batch: GlobalBatch) -> Step[T]:
         device, position = self._comm.device, self._position
         batches = [to_device(batch, device) for batch in global_batch.batches]
-        assignment = Assignment(self._comm.ranks, global_batch.counts, self._seed)
+        own = self._sharder.reading == "own"
+        assignment = Assignment(self._comm.ranks, global_batch.counts, self._seed, own)
         return Step(position.index, position.epoch, global_batch.last, batches, assignment)
 
     def _after(self, global_batch: GlobalBatch) -> _Position:

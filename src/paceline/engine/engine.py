@@ -1,5 +1,6 @@
 """`Engine`: a model, its optimizers, and the way that they are spread over processes."""
 
+import contextlib
 import os
 import warnings
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
@@ -30,6 +31,7 @@ from paceline.model.precision import Precision
 from paceline.optim.update import LossScale, Update, Updater, check_clip_norm, check_schedulers
 from paceline.parallel import DDP, Strategy, start_backend
 from paceline.parallel.backend import Axes, Setup
+from paceline.tensors.determinism import one_thread
 from paceline.tensors.device import Number
 
 B = TypeVar("B")
@@ -49,6 +51,8 @@ class Engine:
         precision: what to compute in, over float32 weights. None leaves the model as it is.
         clip_norm: the largest norm of the whole model's gradient.
         compile: use `torch.compile`, block by block where the model repeats.
+        bitwise: give the same bits on any number of processes. For the whole process, it turns on
+            torch's deterministic kernels and sets the CPU's threads to one.
     """
 
     def __init__(
@@ -62,6 +66,7 @@ class Engine:
         precision: Precision | None = None,
         clip_norm: float | None = None,
         compile: bool = False,
+        bitwise: bool = False,
     ) -> None:
         optimizers, schedulers = _as_list(optimizer), _as_list(scheduler)
         check_schedulers(schedulers, optimizers)
@@ -75,6 +80,7 @@ class Engine:
             optimizers=optimizers,
             precision=precision,
             compile=compile,
+            bitwise=bitwise,
             clip_norm=clip_norm,
         )
         setup.axes.world.context.late_checks.make_all()  # Or a sweep would pile them up.
@@ -128,7 +134,8 @@ class Engine:
                 "Call engine.backward(loss_fn, step) first, on every process."
             )
         self._has_gradients = False
-        with self._step_work.update() as notice:
+        threads = one_thread() if self._backend.bitwise else contextlib.nullcontext()
+        with self._step_work.update() as notice, threads:
             update = self._updater.run(self._last_weight)
         self._warn(notice)
         return update

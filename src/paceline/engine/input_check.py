@@ -54,8 +54,7 @@ class InputCheck:
             return
         digest, what = xxhash.xxh3_64(), "backward"
         if isinstance(step, Step):
-            _, _, seed = step._assignment
-            digest.update(repr(seed).encode())
+            digest.update(repr(step._assignment.seed).encode())
             step, what = step.batches, f"backward of step {step.index}"
         for batch in step:
             map_tensors(functools.partial(self._add, digest), batch)

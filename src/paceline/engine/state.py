@@ -10,6 +10,7 @@ from paceline.engine.thawing import Thawing
 from paceline.optim.state import regrouped
 from paceline.optim.update import LossScale
 from paceline.parallel.backend import Backend
+from paceline.parallel.bitwise import platform_state, warn_of_other_platform
 from paceline.parallel.state import without_compile_marks
 
 _MOST_LINES = 8
@@ -29,6 +30,7 @@ class EngineState:
 
     def get(self) -> dict[str, Any]:
         scale = {} if self.loss_scale is None else self.loss_scale.state_dict()
+        platform = {"bitwise": platform_state(self.backend.device)} if self.backend.bitwise else {}
         return {
             "model": self.backend.state.model_state(),
             "optimizers": self.backend.state.optimizer_states(),
@@ -37,6 +39,7 @@ class EngineState:
             "loss_scale": {"unit": self.train_step.expected_weight, **scale},
             "draws": self.rng.state_dict(),
             "thawing": self.thawing.state_dict(),
+            **platform,
         }
 
     def plan(self, saved: dict[str, Any]) -> dict[str, Any]:
@@ -53,6 +56,8 @@ class EngineState:
         state = without_compile_marks(state)
         self._fitting_model(state)
         if self.backend.optimizers:
+            if self.backend.bitwise and "bitwise" in state and self.backend.axes.world.rank == 0:
+                warn_of_other_platform(state["bitwise"], self.backend.device)
             self.thawing.load_groups(state)
             self.backend.state.load_optimizer_states(state["optimizers"])
             self.thawing.load_schedulers(state)

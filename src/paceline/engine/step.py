@@ -27,6 +27,7 @@ from paceline.optim.optimizers import KnownParameters
 from paceline.optim.update import LossScale
 from paceline.parallel.backend import Backend
 from paceline.parallel.registry import NO_BATCH, ForwardContext, extend_trace
+from paceline.tensors.determinism import refusal
 from paceline.tensors.device import Number, is_readable, to_device, widest_float
 from paceline.tensors.rng import Generators, derive_seed
 
@@ -58,10 +59,14 @@ class TrainStep:
         self.backend = backend
         self.expected_weight: float | None = None
         self.generators = Generators()
-        self.stats = StepStats(backend.axes)
+        self.stats = StepStats(backend.axes, bitwise=backend.bitwise)
         self.data = data = backend.axes.data
-        self.buffers = BufferSync(data, backend.model) if data.size > 1 else None
-        self.replicas = ReplicaSync(data, backend.model, backend.replicated())
+        model, bitwise = backend.model, backend.bitwise
+        # For the same bits, a lone rank does all that several do.
+        self.buffers = (
+            BufferSync(data, model, bitwise=bitwise) if data.size > 1 or bitwise else None
+        )
+        self.replicas = ReplicaSync(data, model, backend.replicated(), bitwise=bitwise)
         self._rng = rng
         self._loss_scale = loss_scale
         parameters = [*backend.parameters, *backend.model.parameters()]  # They differ under ZeRO.
@@ -86,7 +91,7 @@ class TrainStep:
             with watching, self._waiting(what), self.generators:
                 backend.forward_backward(microbatches)
             with comm.tracked(f"the gradient reduction in {what}"):
-                result = self._reduce(what, microbatches)
+                result = self._reduce(what, microbatches, counts)
             self.replicas.end(counts)
             return result
         except BaseException as error:
@@ -110,7 +115,13 @@ class TrainStep:
         """This rank's batches, how many each rank has, and the seed that came with them."""
         data = self.data
         if isinstance(step, Step):
-            ranks, counts, seed = step._assignment
+            ranks, counts, seed, reads_own = step._assignment
+            if reads_own and self.backend.bitwise:
+                raise refusal(
+                    "each process reads its own share of this loader, so the steps hold other "
+                    "batches on another number of them",
+                    "Give Steps the whole loader, with reading='all' or 'main'",
+                )
             if ranks != data.ranks:
                 raise ValueError(
                     f"These Steps are dealt over processes {ranks}, but this Engine works over "
@@ -132,13 +143,11 @@ class TrainStep:
             raise ValueError("backward got no batch on any process. A step needs at least one.")
         return [to_device(batch, data.device) for batch in step], counts, None
 
-    def _reduce(self, what: str, microbatches: list["Microbatch"]) -> Result:
+    def _reduce(self, what: str, microbatches: list["Microbatch"], counts: list[int]) -> Result:
         backend, buffers = self.backend, self.buffers
         backend.wait()
-        loss: Number = 0.0
-        weight: Number = 0.0
-        for microbatch in microbatches:
-            loss, weight = loss + microbatch.weighted_loss, weight + microbatch.weight
+        losses = self.stats.terms([one.weighted_loss for one in microbatches], counts)
+        weights = self.stats.terms([one.weight for one in microbatches], counts)
         # The ranks compare a hash of `what`, so it names all that must be alike on them.
         what += f" (the engine's call {self._rng.backward_calls})"
         if traces := [one.context.trace for one in microbatches if one.context.trace]:
@@ -146,14 +155,14 @@ class TrainStep:
         changes = "" if buffers is None else buffers.changes()
         writes = None if buffers is None else buffers.evidence()
         loss, weight, used = self.stats.all_reduce(
-            what + changes, loss, weight, backend.used() + backend.flags(), writes
+            what + changes, losses, weights, backend.used() + backend.flags(), writes
         )
         if changes:  # NCCL does not notice messages of different sizes.
             self.stats.check_now()
         total = torch.where(weight == 0, 1, weight) if isinstance(weight, Tensor) else weight or 1.0
         backend.finish((self.expected_weight or 1.0) / (total * self.loss_scale), used)
         if buffers is not None:
-            buffers.agree(len(microbatches), writes)
+            buffers.agree(counts, writes)
         outputs = [one.output for one in microbatches if one.output is not None]
         return Result(loss / total, weight, outputs)
 

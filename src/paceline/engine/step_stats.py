@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from paceline.engine.loss import WEIGHT_RULE
 from paceline.group import Communicator, OutOfStepError
+from paceline.group.ordered_sum import count_positions
 from paceline.group.subgroups import background_comm
 from paceline.group.transport import AllReduceBuffer, Wait
 from paceline.parallel.backend import Axes
@@ -28,35 +30,58 @@ class StepStats:
     made. That also stops the unsummed gradients that an aborted collective leaves.
     """
 
-    def __init__(self, axes: Axes) -> None:
+    def __init__(self, axes: Axes, *, bitwise: bool) -> None:
         self._comm = axes.gradient
+        self._data = axes.data
+        self._bitwise = bitwise
         self._repeats = axes.gradient.size // axes.data.size  # The ranks that count each batch.
         self._host_flags = _HostFlags(axes.gradient)
 
-    def all_reduce(
-        self, what: str, loss: Number, weight: Number, flags: list[bool], more: Tensor | None
-    ) -> tuple[Number, Number, Flags]:
-        """The same three over all ranks, which must give the same `what`. `more` is summed too."""
-        comm = self._comm
-        if comm.size == 1:
-            if isinstance(weight, Tensor):
-                comm.context.late_checks.put_off(
-                    self, weight, functools.partial(_check_weight, what)
-                )
-            return loss, weight, lambda: flags
+    def terms(self, numbers: list[Number], counts: list[int]) -> list[Number]:
+        """What this rank sends of its microbatches' numbers. `counts` has each rank's microbatches.
+
+        It is their sum. With `bitwise`, each has a place of its own, and all are added afterwards.
+        """
         if self._repeats > 1:
-            loss, weight = loss / self._repeats, weight / self._repeats
+            numbers = [number / self._repeats for number in numbers]
+        if not self._bitwise:
+            return [functools.reduce(operator.add, numbers, 0.0)]
+        numbers = [number + 0.0 for number in numbers]  # As other ranks' zeros would do to a -0.
+        rank, places = self._data.rank, list[Number]([0.0] * count_positions(counts))
+        places[rank : counts[rank] * len(counts) : len(counts)] = numbers[: counts[rank]]
+        return places
+
+    def all_reduce(
+        self,
+        what: str,
+        losses: list[Number],
+        weights: list[Number],
+        flags: list[bool],
+        more: Tensor | None,
+    ) -> tuple[Number, Number, Flags]:
+        """The total loss and weight of all ranks' `terms`, and the flags that any of them has set.
+
+        All must give the same `what`. `more` is summed too.
+        """
+        comm, count = self._comm, len(weights)
+        if comm.size == 1 and not self._bitwise:
+            if isinstance(weights[0], Tensor):
+                comm.context.late_checks.put_off(
+                    self, weights[0], functools.partial(_check_weight, what)
+                )
+            return losses[0], weights[0], lambda: flags
         signature = derive_seed(what) % _SIGNATURES + 1
+        numbers = [signature, signature**2, *weights, *losses]
         if comm.device.type == "cpu":
-            numbers = [signature, signature**2, weight, loss, *flags]
-            stats = self._summed(torch.tensor(numbers, dtype=torch.float64, device="cpu"), more)
+            stats = torch.tensor([*numbers, *flags], dtype=torch.float64, device="cpu")
+            stats = _with_totals(self._summed(stats, more), count)
             total, squares, weight, loss, *counts = stats.tolist()
             self._check(what, signature, [total, squares, weight])
             return loss, weight, lambda: [count > 0 for count in counts]
         anywhere = self._host_flags.start(flags)
-        stats = _on_device([signature, signature**2, weight, loss], comm.device)
+        stats = _on_device(numbers, comm.device)
         if_alike = stats[:2] * comm.size
-        stats = self._summed(stats, more)
+        stats = _with_totals(self._summed(stats, more), count)
         comm.context.late_checks.put_off(
             self, stats[:3], functools.partial(self._check, what, signature)
         )
@@ -106,6 +131,14 @@ class _HostFlags:
             return counts.bool().tolist()
 
         return anywhere
+
+
+def _with_totals(stats: Tensor, count: int) -> Tensor:
+    """After the two signatures, `count` weights and as many losses become one of each."""
+    if count == 1:
+        return stats
+    end = 2 + 2 * count
+    return torch.cat([stats[:2], stats[2:end].view(2, count).sum(1), stats[end:]])
 
 
 def _on_device(numbers: list[Number], device: torch.device) -> Tensor:

@@ -15,7 +15,7 @@ from paceline.group.context import DistributedContext
 from paceline.group.monitor.diagnosis import RULE, describe_calls
 from paceline.group.monitor.flight_recorder import Call, FlightRecorder, OutOfStepError, TrackedCall
 from paceline.group.packing import pack, unpack
-from paceline.group.transport import Transport
+from paceline.group.transport import LoneTransport, Transport
 
 _LOOP_ADVICE = (
     "Processes run a `shard` or `predict` loop different numbers of times, so they cannot make a "
@@ -29,7 +29,7 @@ class Communicator:
     Attributes:
         ranks: the members' ranks in the whole job.
         host: carries messages between the CPUs, and so never waits for a GPU's stream.
-        tensors: carries the engine's tensors between devices. A lone process has neither.
+        tensors: carries the engine's tensors between devices.
     """
 
     host: Transport
@@ -52,6 +52,8 @@ class Communicator:
         self.ranks = ranks
         self.rank = ranks.index(context.rank)
         self.size = len(ranks)
+        if self.size == 1:
+            self.host, self.tensors = LoneTransport(torch.device("cpu")), LoneTransport(self.device)
         self.recorder = recorder or context.recorder
         self.recorder.add_group(name, ranks)
         self._children = 0

@@ -29,7 +29,7 @@ def check_compilable(model: nn.Module) -> None:
             )
 
 
-def compile_blocks(model: nn.Module) -> None:
+def compile_blocks(model: nn.Module, *, bitwise: bool = False) -> None:
     """Like blocks share their graphs. A model without any is compiled whole."""
     blocks = repeated_blocks(model) or [model]
     if type(model).forward is nn.Module.forward and blocks == [model]:
@@ -42,7 +42,7 @@ def compile_blocks(model: nn.Module) -> None:
         if not isinstance(block.forward, _CompiledForward):
             kinds.setdefault(_kind(block), []).append(block)
     for kind, alike in kinds.items():
-        entry, settings = torch.compile(_entry(kind)), block_patches(len(alike))
+        entry, settings = torch.compile(_entry(kind)), block_patches(len(alike), bitwise=bitwise)
         for block in alike:
             block.forward = _CompiledForward(block.forward, entry, settings)
 

@@ -13,10 +13,12 @@ from paceline.group.packing import with_empty_tensors, without_tensors
 from paceline.model.meta_init import allocate
 from paceline.model.parameters import keeping_parameters
 from paceline.optim.state import move_state
+from paceline.tensors.determinism import refusal
 from paceline.tensors.memory import as_bytes, bundles
 from paceline.tensors.rng import derive_seed
 
 MESSAGE_BYTES = 1 << 25
+_LINE = 64  # Bytes. torch aligns its own memory so; a mapped file may not be.
 
 
 def refuse_differences(comm: Communicator, model: nn.Module, settings: dict[str, Any]) -> None:
@@ -60,6 +62,26 @@ def place(model: nn.Module, optimizers: Sequence[Optimizer], device: torch.devic
         convert_tensors(model, lambda tensor: tensor.to(device))
     for optimizer in optimizers:
         move_state(optimizer)
+
+
+def lay_out_plainly(model: nn.Module) -> None:
+    """Contiguous and aligned, as FSDP gathers weights. Both decide which kernel runs."""
+    owners: dict[int, str] = {}
+    plain = [
+        (name, parameter)
+        for name, parameter in model.named_parameters()
+        if type(parameter) is nn.Parameter and parameter.layout is torch.strided
+        if parameter.numel() and not parameter.is_meta
+    ]
+    for name, parameter in plain:
+        if (owner := owners.setdefault(parameter.data_ptr(), name)) != name:
+            raise refusal(
+                f"{owner} and {name} are two parameters in one memory, which sharding would part",
+                "Tie them by using one parameter in both places",
+            )
+    for _, parameter in plain:
+        if not parameter.is_contiguous() or (parameter.is_cpu and parameter.data_ptr() % _LINE):
+            parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
 
 
 def broadcast_weights(comm: Communicator, model: nn.Module) -> None:

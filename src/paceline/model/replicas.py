@@ -4,6 +4,7 @@ A write through `.data` leaves no mark, so the replicas' hashes are compared now
 that was found written is watched from then on, and each step merges the ranks' writes to it.
 """
 
+import functools
 import warnings
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -17,6 +18,7 @@ from paceline._torch.tensors import local
 from paceline.group import Communicator
 from paceline.model.parameters import holders
 from paceline.model.placement import broadcast_from_main
+from paceline.tensors.determinism import refusal
 from paceline.tensors.device import is_readable
 from paceline.tensors.memory import as_bytes, is_dense
 from paceline.tensors.nested import listed
@@ -27,10 +29,14 @@ _EARLY_PROBES, _PROBE_EVERY = (1, 3, 10), 100  # Steps.
 
 
 class WriteMerger:
-    """Gives each element the value of the lowest rank that changed it, and warns where needed."""
+    """Gives each element the value of the lowest rank that changed it, and warns where needed.
 
-    def __init__(self, comm: Communicator, model: nn.Module) -> None:
+    With `bitwise` it allows no rounding, raises in place of warning, and checks a lone rank too.
+    """
+
+    def __init__(self, comm: Communicator, model: nn.Module, *, bitwise: bool = False) -> None:
         self._comm = comm
+        self._bitwise = bitwise
         self._names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
         places = holders(model)
         self.renormed = {p for p, at in places.items() if any(_renorms(one) for one, _ in at)}
@@ -46,18 +52,20 @@ class WriteMerger:
     ) -> Tensor:
         """Every member calls it. `ran`: this rank had a batch. `repeats`: for the second time."""
         comm = self._comm
-        if comm.size == 1:
+        if comm.size == 1 and not self._bitwise:
             return after
         changed = (after != before) & (before == before)  # A NaN stays what it is.
         first = torch.where(changed, comm.rank, comm.size).int().contiguous()
         with comm.tracked("the merging of writes to a weight"):
             comm.tensors.all_reduce(first, "min")
-            merged = torch.where(first == comm.rank, after, 0).contiguous()
+            # Adding -0 changes no bit, where +0 would change a -0.
+            merged = torch.where(first == comm.rank, after, -after.new_zeros(())).contiguous()
             comm.tensors.all_reduce(merged)
         merged = torch.where(first == comm.size, before, merged)
         if parameter not in self._orderless and parameter not in self._told:
-            differs = bool((~_close(after, merged) & (changed | ran)).any())
-            differs |= repeats and not _close(after, before).all()
+            close = functools.partial(_close, exactly=self._bitwise)
+            differs = bool((~close(after, merged) & (changed | ran)).any())
+            differs |= repeats and not close(after, before).all()
             if any(comm.all_gather(_WHAT, bool(differs))):
                 self._due.append(parameter)
         return merged
@@ -65,10 +73,17 @@ class WriteMerger:
     def warn(self, more: Collection[Tensor] = ()) -> None:
         """Of those whose merged writes differ from one process's, each once."""
         fresh, self._due = [p for p in (*self._due, *more) if p not in self._told], []
+        names = listed([self._names[p] for p in fresh], str)
+        if fresh and self._bitwise:
+            raise refusal(
+                f"the script changes {names} outside the optimizer, in a way that depends on the "
+                "process or on how many batches it runs",
+                "Make the change after engine.step(), alike on every process",
+            )
         self._told.update(fresh)
         if fresh and self._comm.rank == 0:
             warnings.warn(
-                f"The script changes {listed([self._names[p] for p in fresh], str)} outside the "
+                f"The script changes {names} outside the "
                 "optimizer, in a way that depends on the process or on the batches that it runs. "
                 "All processes now take the lowest one's values, but the result differs from one "
                 "process's. Make the change after engine.step(), alike on every process.",
@@ -84,10 +99,13 @@ class ReplicaSync:
         is_probing: whether this step's first forward pass is to be followed by `adopt_new_writes`.
     """
 
-    def __init__(self, comm: Communicator, model: nn.Module, parameters: Iterable[Tensor]) -> None:
+    def __init__(
+        self, comm: Communicator, model: nn.Module, parameters: Iterable[Tensor], *, bitwise: bool
+    ) -> None:
         self._comm = comm
-        self._merger = WriteMerger(comm, model)
-        self._parameters = [p for p in parameters if comm.size > 1 and is_plain(local(p))]
+        self._merger = WriteMerger(comm, model, bitwise=bitwise)
+        watches = comm.size > 1 or bitwise
+        self._parameters = [p for p in parameters if watches and is_plain(local(p))]
         self._watched = [p for p in self._parameters if p in self._merger.renormed]
         self._before: list[Tensor] | None = None
         self._hashes: list[int] = []
@@ -201,10 +219,10 @@ def is_plain(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not hasattr(tensor, "__tensor_flatten__")
 
 
-def _close(ours: Tensor, theirs: Tensor) -> Tensor:
+def _close(ours: Tensor, theirs: Tensor, *, exactly: bool) -> Tensor:
     """Doing a thing twice, such as normalising, may round otherwise."""
     inexact = ours.is_floating_point() or ours.is_complex()
-    error = 8 * torch.finfo(ours.dtype).eps if inexact else 0
+    error = 8 * torch.finfo(ours.dtype).eps if inexact and not exactly else 0
     scale = float(theirs.abs().nan_to_num(posinf=0).max()) if theirs.numel() else 0
     return torch.isclose(ours, theirs, rtol=0, atol=error * scale, equal_nan=True)
 

@@ -1,7 +1,7 @@
 """The norm of a whole model's gradient, however it is spread over the ranks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -42,6 +42,20 @@ def global_norm(parts: Sequence[LocalGradients], comm: Communicator, sharded: bo
         return math.sqrt(message.tolist()[0])
     total, ranks = message  # An aborted sum leaves a finite part, so the ranks were counted too.
     return (torch.where(ranks == comm.size, total, math.nan) if sharded else total).sqrt()
+
+
+def ordered_norm(gradients: Iterable[tuple[int, Tensor]], slots: int, comm: Communicator) -> Number:
+    """As `global_norm`, and with the same bits wherever the gradients are. Infinite, never NaN.
+
+    Each is measured whole, by any ranks, and has a slot. The slots are added in one way.
+    """
+    squares = torch.zeros(slots + comm.size, dtype=torch.float64, device=comm.device)
+    squares[slots + comm.rank].fill_(1)  # An aborted collective leaves the others' at 0.
+    for slot, gradient in gradients:
+        squares[slot].add_(_squared_norm([gradient.reshape(-1)]))
+    comm.tensors.all_reduce(squares.nan_to_num_(math.inf, math.inf), "max")
+    norm = torch.where(squares[slots:].all(), squares[:slots].sum().sqrt(), math.inf)
+    return norm.item() if is_readable(norm) else norm
 
 
 def cpu_norm(gradients: list[Tensor]) -> float:

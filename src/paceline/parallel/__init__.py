@@ -5,14 +5,16 @@ from typing import get_args
 from torch import nn
 
 from paceline.model.meta_init import MetaInit, compute_unsaved
-from paceline.model.placement import refuse_differences
+from paceline.model.placement import lay_out_plainly, refuse_differences
 from paceline.model.precision import check_master_weights, check_precision
 from paceline.optim.optimizers import check_optimizers
 from paceline.parallel.backend import Backend, Setup
+from paceline.parallel.bitwise import check_modules, check_platform
 from paceline.parallel.ddp import DDP
 from paceline.parallel.deepspeed import DeepSpeed
 from paceline.parallel.fsdp import FSDP
 from paceline.parallel.megatron import Megatron
+from paceline.tensors.determinism import make_deterministic
 from paceline.tensors.sharded import is_dtensor
 
 Strategy = DDP | FSDP | DeepSpeed | Megatron
@@ -35,8 +37,9 @@ def start_backend(strategy: Strategy, setup: Setup) -> Backend:
             f"{sharded[0]} is sharded already, by another Engine or by hand. Pass a plain model: "
             "one Engine takes several optimizers, and its model may run in any other's calls."
         )
-    if not isinstance(setup.compile, bool):
-        raise TypeError(f"compile={setup.compile!r}: pass True or False.")
+    for name in ("compile", "bitwise"):
+        if not isinstance(value := getattr(setup, name), bool):
+            raise TypeError(f"{name}={value!r}: pass True or False.")
     check_precision(setup.precision, comm.device)
     check_optimizers(model, setup.optimizers)
     if setup.optimizers:
@@ -47,12 +50,20 @@ def start_backend(strategy: Strategy, setup: Setup) -> Backend:
         "compile": setup.compile,
         "optimizer": [type(optimizer).__name__ for optimizer in setup.optimizers],
         "clip_norm": setup.clip_norm,
+        "bitwise": setup.bitwise,
     }
     refuse_differences(comm, model, settings)
+    if setup.bitwise:
+        check_platform(comm)
+        check_modules(model)
+        lay_out_plainly(model)
     compute_unsaved(model, setup.optimizers)
     meta_init = MetaInit(model)
     backend = strategy._backend(setup)
     backend.state.meta_init = meta_init
     meta_init.watch()
     backend.registry.models.add(model)
+    if setup.bitwise:
+        make_deterministic()
+        backend.registry.has_bitwise = True
     return backend

@@ -5,7 +5,7 @@ Every rank makes the same calls, except `forward`. The defaults are plain PyTorc
 """
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self
@@ -19,11 +19,12 @@ from paceline.model.float8 import convert_to_float8
 from paceline.model.placement import place
 from paceline.model.precision import FLOAT8, Precision, autocast
 from paceline.optim import gradients, step
-from paceline.optim.grad_norm import LocalGradients, global_norm
+from paceline.optim.grad_norm import LocalGradients, global_norm, ordered_norm
 from paceline.optim.optimizers import prefer_fused
 from paceline.parallel.registry import registry_of
 from paceline.parallel.state import BackendState
 from paceline.tensors.device import Number
+from paceline.tensors.sharded import is_split
 
 
 class Axes(NamedTuple):
@@ -59,6 +60,7 @@ class Setup:
     optimizers: list[Optimizer]
     precision: Precision | None = None
     compile: bool = False
+    bitwise: bool = False
     has_grid: bool = False
     bare_dtensors: bool = False  # As Accelerate gives them, and not as `GlobalTensor`s.
     clip_norm: float | None = None  # `Updater` applies it. Here, for a vendor's config to agree.
@@ -80,6 +82,8 @@ class Backend:
         comm: the ranks whose gradients are summed.
         parameters: all of the model's, frozen or not, once the back end has arranged them.
         sync_each_batch: whether every microbatch's backward pass is to reduce.
+        bitwise: whether to add the microbatches' gradients in their order. Each is then sent by
+            itself, and `sync` marks the last.
         shards_gradients: whether `local_gradients` may be only a part of the gradient.
         reuses_gradient_memory: whether the next step writes over `.grad`, as in a bucket.
     """
@@ -96,6 +100,7 @@ class Backend:
         self.model = setup.model
         self.optimizers = setup.optimizers
         self.precision = setup.precision
+        self.bitwise = setup.bitwise
         self.registry = registry_of(self.comm)
         self.state = BackendState(setup.model, setup.optimizers, setup.axes.world)
         self._earlier: list[Tensor | None] | None = None
@@ -194,8 +199,24 @@ class Backend:
         """What this rank stores, by how many ranks of the world store the same."""
         return [LocalGradients(gradients.of(self.parameters), self.axes.world.size)]
 
+    def whole_gradients(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Parameters, each with a gradient as DDP holds it. Between them, the ranks give all."""
+        return ((one, gradient) for one in self.parameters for gradient in gradients.of([one]))
+
     def grad_norm(self) -> Number:
+        if self.bitwise:
+            return self._ordered_norm()
         return global_norm(self.local_gradients(), self.axes.world, self.shards_gradients)
+
+    def _ordered_norm(self) -> Number:
+        """Each parameter has a slot for each part that the tensor axis may split it into."""
+        axis = self.axes.tensor
+        slots = {
+            id(parameter): index * axis.size + axis.rank * is_split(parameter)
+            for index, parameter in enumerate(self.parameters)
+        }
+        found = ((slots[id(parameter)], whole) for parameter, whole in self.whole_gradients())
+        return ordered_norm(found, len(slots) * axis.size, self.axes.world)
 
     def scale_gradients(self, factor: Number) -> None:
         for tensors, _ in self.local_gradients():
@@ -229,7 +250,7 @@ def apply_float8_and_compile(setup: Setup) -> None:
         emulate = setup.precision == "fp8-emulated"
         convert_to_float8(setup.model, emulate=emulate, split_over=setup.axes.tensor.size)
     if setup.compile:
-        compile_blocks(setup.model)
+        compile_blocks(setup.model, bitwise=setup.bitwise)
 
 
 class LocalBackend(Backend):

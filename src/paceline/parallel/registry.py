@@ -42,7 +42,15 @@ class Sharded(Protocol):
 
 
 class ModelRegistry:
+    """The process's models.
+
+    Attributes:
+        has_bitwise: whether a bitwise engine was ever built. Its results may depend on any sharded
+            model or tensor, so from then on all of them round as whole ones do.
+    """
+
     def __init__(self) -> None:
+        self.has_bitwise = False
         self.models: WeakSet[nn.Module] = WeakSet()
         self.current: ForwardContext | None = None
         # It decides whether messages are sent, and models die at different times on different

@@ -108,7 +108,7 @@ class ShardedRoot(ABC):
     def watch_gradient(self, leaf: Tensor, stored: Tensor) -> None:
         """`stored` is the parameter that the script sees, and may have put hooks on."""
         placements = getattr(leaf, "placements", None)
-        hook = functools.partial(self._on_gradient, stored, leaf is not stored, placements)
+        hook = functools.partial(self.on_gradient, stored, leaf is not stored, placements)
         leaf.register_hook(hook)
 
     @contextlib.contextmanager
@@ -120,9 +120,10 @@ class ShardedRoot(ABC):
         finally:
             self.is_muted = False
 
-    def _on_gradient(
+    def on_gradient(
         self, stored: Tensor, is_copy: bool, placements: Any, gradient: Tensor | None
     ) -> Tensor | None:
+        """A tensor hook, which runs the script's own. None leaves the gradient as it is."""
         if gradient is None:
             return None
         if gradient.is_sparse:

@@ -26,6 +26,19 @@ def hardware_id(device: torch.device) -> str | None:
     return None if found is None else str(found)
 
 
+def model_name(device: torch.device) -> str:
+    """Of the chip, by which torch and its libraries choose their kernels."""
+    if device.type == "cpu":
+        name = torch.cpu.get_capabilities().get("cpu_name", "")
+        return f"cpu: {name} ({torch.backends.cpu.get_cpu_capability()})"
+    return f"{device.type}: {getattr(_properties(device), 'name', 'unnamed')}"
+
+
+def stop_trying_algorithms() -> None:
+    """cuDNN can time its algorithms and keep the fastest, which is another on each run."""
+    torch.backends.cudnn.benchmark = False
+
+
 def describe(kind: torch.device) -> Iterator[tuple[str, str]]:
     """Topics and findings, for a person to read."""
     yield "accelerator", f"{torch.accelerator.device_count()} of type {kind.type}"

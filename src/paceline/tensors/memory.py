@@ -1,9 +1,12 @@
 """How tensors lie in memory."""
 
 from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 import torch
 from torch import Tensor
+
+T = TypeVar("T", bound=Tensor)
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
@@ -17,8 +20,18 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.permute(order).is_contiguous()
 
 
-def bundles(tensors: Iterable[Tensor], most_bytes: float) -> Iterator[list[Tensor]]:
-    bundle: list[Tensor] = []
+def may_overlap(tensor: Tensor) -> bool:
+    """Whether two of its elements may lie in one place, as in an expanded tensor."""
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += stride * max(size - 1, 0)
+    return False
+
+
+def bundles(tensors: Iterable[T], most_bytes: float) -> Iterator[list[T]]:
+    bundle: list[T] = []
     size = 0
     for tensor in tensors:
         if tensor.layout is not torch.strided or not tensor.numel():

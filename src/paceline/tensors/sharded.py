@@ -86,6 +86,12 @@ def is_dtensor(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and hasattr(value, "device_mesh")
 
 
+def is_split(tensor: Any) -> bool:
+    """Whether the ranks of a grid's tensor axis hold different parts of it."""
+    names = (tensor.device_mesh.mesh_dim_names or ()) if is_dtensor(tensor) else ()  # type: ignore[attr-defined]
+    return "tensor" in names and not tensor.placements[names.index("tensor")].is_replicate()
+
+
 def plain_if_replicated(tensor: Any) -> Any:
     """Such as the norm of a sharded weight, which is a DTensor that every rank has whole."""
     is_whole = is_dtensor(tensor) and all(one.is_replicate() for one in tensor.placements)  # type: ignore[attr-defined]

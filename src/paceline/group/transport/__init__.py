@@ -55,9 +55,19 @@ class Transport(ABC):
     @abstractmethod
     def broadcast(self, tensor: Tensor, source: int = 0) -> None: ...
 
-    @abstractmethod
     def all_gather(self, tensor: Tensor) -> Tensor:
         """The members' one-dimensional tensors, as rows."""
+        rows = tensor.new_empty(self.size, tensor.numel())
+        self.start_all_gather(tensor, rows)()
+        return rows
+
+    @abstractmethod
+    def start_all_gather(self, tensor: Tensor, rows: Tensor) -> Wait:
+        """The same into `rows`, which are filled once what it returns has been called."""
+
+    @abstractmethod
+    def start_all_to_all(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """Send each member its equal part of a flat tensor. What it returns waits for the rows."""
 
     @abstractmethod
     def allocate(self, count: int, dtype: torch.dtype) -> AllReduceBuffer:
@@ -69,6 +79,42 @@ class Transport(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+
+class LoneTransport(Transport):
+    """For a group of one, so that it can run the very code that larger ones do."""
+
+    rank, size = 0, 1
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def all_reduce(self, tensor: Tensor, op: Op = "sum") -> None:
+        pass
+
+    def broadcast(self, tensor: Tensor, source: int = 0) -> None:
+        pass
+
+    def start_all_gather(self, tensor: Tensor, rows: Tensor) -> Wait:
+        rows.copy_(tensor)
+        return _done
+
+    def start_all_to_all(self, tensor: Tensor) -> Callable[[], Tensor]:
+        return lambda: tensor[None]
+
+    def allocate(self, count: int, dtype: torch.dtype) -> AllReduceBuffer:
+        tensor = torch.zeros(count, dtype=dtype, device=self._device)
+        return AllReduceBuffer(tensor, _done, lambda: _done)
+
+    def abort(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+def _done() -> None:
+    pass
 
 
 class TorchTransport(Transport):
@@ -96,10 +142,20 @@ class TorchTransport(Transport):
         options.rootRank = source
         self._wait(self._group.broadcast([as_bytes(tensor)], options))
 
-    def all_gather(self, tensor: Tensor) -> Tensor:
-        rows = tensor.new_empty(self.size, tensor.numel())
-        self._wait(self._group.allgather([list(rows)], [tensor]))
-        return rows
+    def start_all_gather(self, tensor: Tensor, rows: Tensor) -> Wait:
+        work = self._group.allgather([list(map(as_bytes, rows))], [as_bytes(tensor)])
+        return functools.partial(self._wait, work)
+
+    def start_all_to_all(self, tensor: Tensor) -> Callable[[], Tensor]:
+        received = torch.empty_like(tensor)
+        options = dist.AllToAllOptions()
+        work = self._group.alltoall_base(as_bytes(received), as_bytes(tensor), [], [], options)
+
+        def wait() -> Tensor:
+            self._wait(work)
+            return received.view(self.size, -1)
+
+        return wait
 
     def allocate(self, count: int, dtype: torch.dtype) -> AllReduceBuffer:
         tensor = torch.zeros(count, dtype=dtype, device=self._device)

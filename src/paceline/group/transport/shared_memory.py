@@ -87,14 +87,28 @@ class SharedMemoryTransport(Transport):
             if self.rank != source:
                 piece.copy_(rows[source])
 
-    def all_gather(self, tensor: Tensor) -> Tensor:
-        gathered = tensor.new_empty(self.size, tensor.numel())
+    def start_all_gather(self, tensor: Tensor, rows: Tensor) -> Wait:
+        """At once, as the next one too: copying needs this core, so nothing would overlap."""
         start = 0
-        for piece, rows in self._publish(tensor, writers=None):
-            for target, row in zip(gathered, rows, strict=True):
+        for piece, published in self._publish(tensor, writers=None):
+            for target, row in zip(rows, published, strict=True):
                 target[start : start + len(piece)] = row
             start += len(piece)
-        return gathered
+        return lambda: None
+
+    def start_all_to_all(self, tensor: Tensor) -> Callable[[], Tensor]:
+        self._take_turn()
+        sent = tensor.view(self.size, -1)
+        received = torch.empty_like(sent)
+        width = _WINDOW_BYTES // (tensor.itemsize * self.size)
+        for piece, targets in zip(sent.split(width, 1), received.split(width, 1), strict=True):
+            self._turn ^= 1
+            rows = self._rows(self._turn, tensor.dtype, piece.numel())
+            rows[self.rank].view(piece.shape).copy_(piece)
+            self._signals.meet(tensor.nbytes, may_spin=True)
+            for target, row in zip(targets, rows, strict=True):
+                target.copy_(row.view(piece.shape)[self.rank])
+        return lambda: received
 
     def allocate(self, count: int, dtype: torch.dtype) -> AllReduceBuffer:
         self._take_turn()

@@ -31,11 +31,11 @@ class BufferSync:
         unsettled: the last `predict`, until its writes have been combined.
     """
 
-    def __init__(self, comm: Communicator, model: nn.Module) -> None:
+    def __init__(self, comm: Communicator, model: nn.Module, *, bitwise: bool) -> None:
         self.comm = comm
         self.model = model
-        self.statistics = RunningStatistics(comm, model)
-        self.others = OtherBuffers(comm, model)
+        self.statistics = RunningStatistics(comm, model, bitwise=bitwise)
+        self.others = OtherBuffers(comm, model, bitwise=bitwise)
         self.changes, self.evidence = self.others.changes, self.others.evidence
         self.unsettled: PredictWrites | None = None
         self.in_step = False
@@ -63,7 +63,7 @@ class BufferSync:
 
     def start(self, index: int | None) -> None:
         """Before each microbatch: its index, or None if it is empty."""
-        self.statistics.start(index)
+        self.statistics.start_microbatch(index)
         self._started += 1
         if self._started == 2:
             self.others.note()
@@ -78,10 +78,10 @@ class BufferSync:
         self.begin()
         self._started = 0
 
-    def agree(self, microbatches: int, evidence: Tensor | None) -> None:
+    def agree(self, counts: list[int], evidence: Tensor | None) -> None:
         """Every member calls it, once `evidence` has been summed."""
         if self.statistics.exist:
-            self.statistics.combine_step(microbatches)
+            self.statistics.combine_step(counts)
         if evidence is not None:
             self.others.agree(evidence)
 
@@ -161,7 +161,7 @@ class PredictWrites:
         found = comm.all_gather(_SETTLING, (self._batches, self._ran, overwritten, written))
         batches, ran, left_alone, everyones = zip(*found, strict=True)
         with comm.tracked(_SETTLING):
-            statistics.combine(max(batches), set().union(*ran).difference(*left_alone))
+            statistics.combine(batches, set().union(*ran).difference(*left_alone))
         if some := [one for one in everyones if one is not None]:
             sync.others.adopt(torch.stack(some).sum(0))
 
@@ -177,7 +177,7 @@ class PredictWrites:
             self._versions = statistics.versions()
             return
         with statistics.watching(), sync.others.probing() if is_first else contextlib.nullcontext():
-            statistics.start(self._batches)
+            statistics.start_microbatch(self._batches, spare=self._overwritten)
             yield
         if ran := statistics.changed_since(earlier):
             statistics.stop(on_host=True)  # There may be thousands.

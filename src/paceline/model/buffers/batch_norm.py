@@ -3,13 +3,16 @@
 While its momentum stays the same, a layer turns a statistic r into a*r + b, where a follows from
 the momentum and the number of runs. Every rank notes its statistics at the end of each such
 segment of its microbatches. Put in the step's order, the maps compose into one sum.
+
+With `bitwise`, each microbatch starts from the step's first statistics, even on a lone rank. Its b
+is then rounded alike wherever it runs, and the sum is taken in the microbatches' order.
 """
 
 import contextlib
 import functools
 import warnings
-from collections.abc import Collection, Iterator
-from itertools import compress, groupby
+from collections.abc import Collection, Iterator, Sequence
+from itertools import compress, groupby, pairwise
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -21,11 +24,13 @@ from paceline._torch.autograd import version
 from paceline._torch.compile import eager
 from paceline._torch.modules import BatchNorm, set_pre_hook
 from paceline.group import Communicator
+from paceline.group.ordered_sum import OrderedSums, count_positions, padded
 from paceline.tensors.device import to_device
 
 # A microbatch's runs of a layer are counted by phase: with a momentum, without one, with one, ...
 _PHASES = 7
 _NOTED, _WATCHER = "_paceline_momentum", "_paceline_watcher"
+_Note = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 
 
 def norm_layers(model: nn.Module) -> list[BatchNorm]:
@@ -64,8 +69,9 @@ class _Segment(NamedTuple):
 class RunningStatistics:
     """Of the layers of every model on this group, since one engine's loss may run another's."""
 
-    def __init__(self, comm: Communicator, model: nn.Module) -> None:
+    def __init__(self, comm: Communicator, model: nn.Module, *, bitwise: bool) -> None:
         self._comm = comm
+        self._bitwise = bitwise
         self._known = comm.context.attachment(_KnownLayers, comm.name)
         self._numbers = self._known.numbers
         own = norm_layers(model)
@@ -120,8 +126,16 @@ class RunningStatistics:
                 for name in (_WATCHER, _NOTED, "reset_running_stats"):
                     vars(layer).pop(name, None)
 
-    def start(self, index: int | None) -> None:
-        """Before each microbatch: its index, or None if it is empty."""
+    def start_microbatch(self, index: int | None, spare: Collection[int] = ()) -> None:
+        """Its index, or None if it is empty. The layers with the numbers in `spare` stay as is."""
+        self._start(index)
+        if self._bitwise and self._segments:
+            kept = [self._numbers[layer] not in spare for layer in self.layers]
+            if any(kept):
+                first, _ = _only(kept, self.layers, self._first, [])
+                _write(list(compress(self.layers, kept)), first, unnoticed=True)
+
+    def _start(self, index: int | None) -> None:
         self.stop()
         self._running, self._reset = index, set()
         self._momenta = [layer.momentum for layer in self.layers]
@@ -141,22 +155,22 @@ class RunningStatistics:
         self._running = None
 
     def cut(self) -> None:
-        self.start(self._running)
+        self._start(self._running)
 
     def note_reset(self, layer: nn.Module) -> None:
         self._reset.add(layer)
 
-    def combine_step(self, microbatches: int) -> None:
-        """Every member calls it."""
+    def combine_step(self, counts: Sequence[int]) -> None:
+        """Every member calls it, with each rank's number of microbatches."""
         chosen = None
         if self._known.ever > self._own_count:
             # Only a layer that ran on some process is sure to be alive on all.
             mine = self.changed_since()
             chosen = set().union(*self._comm.all_gather("the combining of BatchNorm", mine))
-        self.combine(microbatches, chosen)
+        self.combine(counts, chosen)
 
     @torch.no_grad()
-    def combine(self, microbatches: int, numbers: Collection[int] | None) -> None:
+    def combine(self, counts: Sequence[int], numbers: Collection[int] | None) -> None:
         """Every member calls it, for the layers with these numbers, or for all."""
         layers, segments, first = self.layers, self._segments, self._first
         self.layers, self._segments = [], []
@@ -170,10 +184,8 @@ class RunningStatistics:
         if self._layout is None or self._layout[0] != widths:
             layer_of = torch.repeat_interleave(torch.tensor(widths, device="cpu"))
             self._layout = widths, layer_of.to(self._comm.device)
-        final = _composed(self._comm, first, segments, microbatches, self._layout[1])
-        buffers = _statistics(layers)
-        torch._foreach_copy_(buffers, final.statistics.split([one.numel() for one in buffers]))
-        torch._foreach_copy_([_counter(layer) for layer in layers], final.counts.long().unbind())
+        layer_of = self._layout[1]
+        _write(layers, _composed(self._comm, first, segments, counts, layer_of, self._bitwise))
 
     def _read(self) -> _Values:
         counters = torch.stack([_counter(layer) for layer in self.layers])
@@ -215,15 +227,23 @@ def _watching(layer: nn.Module) -> RunningStatistics | None:
 
 
 def _composed(
-    comm: Communicator, first: _Values, segments: list[_Segment], batches: int, layer_of: Tensor
+    comm: Communicator,
+    first: _Values,
+    segments: list[_Segment],
+    counts: Sequence[int],
+    layer_of: Tensor,
+    bitwise: bool,
 ) -> _Values:
-    """No rank has more than `batches` microbatches. `layer_of` has each statistic's layer."""
+    """`counts` has each rank's number of microbatches, and `layer_of` each statistic's layer."""
     added = torch.zeros_like(first.statistics, dtype=torch.float64)
-    starts = [first, *(segment.end for segment in segments)]
+    starts = [first] + [
+        first if bitwise and earlier.microbatch != later.microbatch else earlier.end
+        for earlier, later in pairwise(segments)
+    ]
     # For each microbatch of the step and each layer: runs by phase, resets, and what a statistic
     # loses to momentum. Without a momentum the loss depends on the runs that came before.
-    table = added.new_zeros(batches * comm.size, _PHASES + 2, len(first.counts))
-    notes = []
+    table = added.new_zeros(count_positions(counts), _PHASES + 2, len(first.counts))
+    notes: list[_Note] = []
     for segment, start, settings in zip(segments, starts, _settings(segments), strict=False):
         keep, phase, counted, reset = to_device(settings, comm.device)
         count = to_device(start.counts, comm.device) * (1 - reset)
@@ -237,32 +257,47 @@ def _composed(
     comm.tensors.all_reduce(table)
 
     by_phase, unreset = table[:, :_PHASES], table[:, -2] == 0
-    total = by_phase.sum(1).cumsum(0)
+    # As whole numbers, since a GPU has no deterministic running sum of floats.
+    total = by_phase.sum(1).long().cumsum(0)
     before = total - by_phase.sum(1)
     forgotten = torch.where(unreset, -first.counts.double(), before).cummax(0).values
-    edges = (before - forgotten)[:, None] + by_phase.cumsum(1)  # The count as each phase ends.
+    edges = (before - forgotten)[:, None] + by_phase.long().cumsum(1)  # As each phase ends.
     entered, left = edges[:, :-1:2], edges[:, 1::2]
     decay = torch.where(left > entered, entered / left, 1.0).prod(1) * (1 - table[:, -1]) * unreset
     decay_since = torch.cat([decay, torch.ones_like(decay[:1])]).flip(0).cumprod(0).flip(0)
 
-    # Each segment's b, times what the later ones leave of it.
-    microbatch = None
-    for segment, start, note in reversed(list(zip(segments, starts, notes, strict=False))):
-        if segment.microbatch != microbatch:
-            microbatch = segment.microbatch
-            position = microbatch * comm.size + comm.rank
-            weight, true_count = decay_since[position + 1], edges[position, -1]
-        count, runs, keep, averaged, reset = note
-        begun, ended = to_device([start.statistics, segment.end.statistics], comm.device)
-        # Without a momentum the statistic is a plain mean, so count times statistic is a sum.
-        divisor = true_count.clamp(min=1)
-        of_start = torch.where(averaged, count / divisor, keep)
-        of_end = torch.where(averaged, (count + runs) / divisor, 1)
-        added.addcmul_(ended, (weight * of_end)[layer_of])
-        added.addcmul_(begun, (weight * of_start * (1 - reset))[layer_of], value=-1)
-        true_count = true_count - runs
-        weight = weight * torch.where(averaged, true_count / divisor, keep) * (1 - reset)
-    comm.tensors.all_reduce(added)
+    by_microbatch: dict[int, list[tuple[_Values, _Values, _Note]]] = {}
+    for segment, start, note in zip(segments, starts, notes, strict=False):
+        by_microbatch.setdefault(segment.microbatch, []).append((start, segment.end, note))
+
+    def add(total: Tensor, microbatch: int) -> None:
+        """Each segment's b, times what the later ones leave of it."""
+        position = microbatch * comm.size + comm.rank
+        weight, true_count = decay_since[position + 1], edges[position, -1]
+        for start, end, (count, runs, keep, averaged, reset) in by_microbatch[microbatch][::-1]:
+            begun, ended = to_device([start.statistics, end.statistics], comm.device)
+            # Without a momentum the statistic is a plain mean, so count times statistic is a sum.
+            divisor = true_count.clamp(min=1)
+            of_start = torch.where(averaged, count / divisor, keep)
+            of_end = torch.where(averaged, (count + runs) / divisor, 1)
+            total.addcmul_(ended, (weight * of_end)[layer_of])
+            total.addcmul_(begun, (weight * of_start * (1 - reset))[layer_of], value=-1)
+            true_count = true_count - runs
+            weight = weight * torch.where(averaged, true_count / divisor, keep) * (1 - reset)
+
+    if bitwise:
+        sums, length = OrderedSums(comm), len(added)
+        for microbatch in range(max(counts)):
+            term = added.new_zeros(padded(length, comm.size))
+            added = term[:length]
+            if microbatch in by_microbatch:
+                add(added, microbatch)
+            sums.add(None, term, gather=microbatch == max(counts) - 1)
+        sums.wait()
+    else:
+        for microbatch in reversed(by_microbatch):
+            add(added, microbatch)
+        comm.tensors.all_reduce(added)
     return _Values(added.addcmul_(first.statistics, decay_since[0][layer_of]), edges[-1, -1])
 
 
@@ -312,6 +347,15 @@ def _only(
         _Segment(index, [*compress(momenta, kept)], [*compress(resets, kept)], pick(end))
         for index, momenta, resets, end in segments
     ]
+
+
+def _write(layers: list[BatchNorm], values: _Values, *, unnoticed: bool = False) -> None:
+    """`unnoticed` keeps the versions, which say whether a layer ran."""
+    buffers, counters = _statistics(layers), list(map(_counter, layers))
+    if unnoticed:
+        buffers, counters = ([one.data for one in some] for some in (buffers, counters))
+    torch._foreach_copy_(buffers, values.statistics.split([one.numel() for one in buffers]))
+    torch._foreach_copy_(counters, values.counts.long().unbind())
 
 
 def _is_ready(layer: nn.Module) -> bool:

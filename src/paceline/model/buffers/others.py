@@ -15,6 +15,7 @@ from paceline.group.late_checks import user_level
 from paceline.model.buffers.batch_norm import norm_layers
 from paceline.model.buffers.writes import Evidence, Writes
 from paceline.model.placement import broadcast_from_main
+from paceline.tensors.determinism import refusal
 from paceline.tensors.device import is_readable
 from paceline.tensors.nested import listed
 
@@ -25,8 +26,9 @@ _SHAPE_RULE = " (a saved buffer needs one shape on all processes; give a cache p
 class OtherBuffers:
     """The calls that end in a collective are `agree`, `adopt` and `take_from_main`."""
 
-    def __init__(self, comm: Communicator, model: nn.Module) -> None:
+    def __init__(self, comm: Communicator, model: nn.Module, *, bitwise: bool) -> None:
         self._comm = comm
+        self._bitwise = bitwise
         combined = set(norm_layers(model))
         # By name, since a module may replace a buffer rather than write to it.
         self._places = [
@@ -120,22 +122,27 @@ class OtherBuffers:
         """Of the buffers that changed. Unless it comes `in_time`, they follow the main process."""
         found = {index: Evidence(*row) for index, row in enumerate(rows) if any(row)}
         wrong = {i for i, one in found.items() if one.differs or not (in_time or one.by_main)}
-        wrong -= self._reported
-        self._reported |= wrong
+        if self._bitwise:  # A lone rank can see this much, and so refuses it too.
+            wrong |= {index for index, one in found.items() if one.again}
+        else:
+            wrong -= self._reported
+            self._reported |= wrong
         self._suspects = {i for i, one in found.items() if one.writers > 1} - self._reported
-        if wrong and self._comm.rank == 0:
+        if wrong and (self._bitwise or self._comm.rank == 0):
             keys = listed([self._places[index][2] for index in sorted(wrong)], str)
             cure = (
                 "For spectral norm, keep the layer in eval mode there, and run it in training mode "
-                "once a step, outside the function."
+                "once a step, outside the function"
                 if wrong & self._recurrent
                 else "Return what the update needs, gather it, and update the buffer outside the "
                 "function. Give a mere cache persistent=False, and use BatchNorm in place of "
-                "SyncBatchNorm or InstanceNorm with running statistics."
+                "SyncBatchNorm or InstanceNorm with running statistics"
             )
+            if self._bitwise:
+                raise refusal(f"each batch given to {call} changes the buffers {keys}", cure)
             warnings.warn(
                 f"The function given to {call} changes the buffers {keys}. They get only one "
-                "process's changes, so the result depends on the number of processes. " + cure,
+                f"process's changes, so the result depends on the number of processes. {cure}.",
                 stacklevel=user_level(),
             )
         return found

@@ -9,6 +9,7 @@ from paceline.parallel.ddp.backend import DDPBackend
 from paceline.parallel.ddp.compression import Compression, check_compressible
 from paceline.parallel.ddp.sharded_optimizer import ShardedOptimizerBackend, check_shardable
 from paceline.parallel.tensor.plan import TensorPlan, check_plan, planned_layers
+from paceline.tensors.determinism import refusal
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +49,8 @@ class DDP:
         if self.shard_optimizer:
             check_shardable(setup)
         if self.compression is not None:
+            if setup.bitwise:
+                raise refusal(f"compression={self.compression!r} rounds each process's own sum")
             check_compressible(self.compression, setup.model)
         if layers := planned_layers(self.tensor_plan, setup):
             for name in ("sync_each_batch", "shard_optimizer", "compression"):
@@ -60,7 +63,10 @@ class DDP:
             from paceline.parallel.tensor.backend import TensorParallelBackend
 
             return TensorParallelBackend(setup, layers, self.bucket_mb * 2**20)
-        if setup.axes.gradient.size == 1:
-            return LocalBackend(setup)
+        return self._unsplit(setup)
+
+    def _unsplit(self, setup: Setup) -> Backend:
+        if setup.axes.gradient.size == 1:  # For its bits, it adds gradients as several ranks do.
+            return DDPBackend(setup, self) if setup.bitwise else LocalBackend(setup)
         kind = ShardedOptimizerBackend if self.shard_optimizer else DDPBackend
         return kind(setup, self)

@@ -15,6 +15,7 @@ from paceline.optim.grad_norm import LocalGradients
 from paceline.optim.optimizers import sparse_parameters
 from paceline.parallel.backend import Backend, Setup, apply_float8_and_compile
 from paceline.parallel.ddp.compression import allocate_compressed
+from paceline.parallel.ddp.ordered import OrderedReducer, OrderedSparse
 from paceline.parallel.ddp.reducer import Reducer
 from paceline.tensors.device import Number
 
@@ -28,7 +29,7 @@ class DDPBackend(Backend):
     def __init__(self, setup: Setup, strategy: "DDP") -> None:
         super().__init__(setup)
         apply_float8_and_compile(setup)
-        self.sync_each_batch = strategy.sync_each_batch
+        self.sync_each_batch = strategy.sync_each_batch and not setup.bitwise
         self._bucket_bytes = strategy.bucket_mb * 2**20
         self._compression = strategy.compression
         # Processes that disagreed on these would send messages of different sizes.
@@ -41,7 +42,8 @@ class DDPBackend(Backend):
         self.take_parameters()
         self._sparse = {id(parameter) for parameter in sparse_parameters(setup.model)}
         # Made at the first backward, so that a model that is only run holds no gradient memory.
-        self._reducer = Reducer(self.comm, [], self._bucket_bytes, self._allocate)
+        self._reducer = self._reducer_of([])
+        self._ordered_sparse = OrderedSparse(self.comm) if setup.bitwise else None
         self._bucketed: list[bool] = []
         self._frozen: list[nn.Parameter] = []
 
@@ -50,12 +52,14 @@ class DDPBackend(Backend):
         bucketed = [p.requires_grad and id(p) not in self._sparse for p in self.parameters]
         if bucketed != self._bucketed:
             chosen = [p for p, wanted in zip(self.parameters, bucketed, strict=True) if wanted]
-            self._reducer = Reducer(self.comm, chosen, self._bucket_bytes, self._allocate)
+            self._reducer = self._reducer_of(chosen)
             self._bucketed = bucketed
             self._frozen = [
                 p for p in self.parameters if not (p.requires_grad or id(p) in self._sparse)
             ]
         self._reducer.begin()
+        if self._ordered_sparse is not None:
+            self._ordered_sparse.clear()
 
     def reducing(self, sync: bool) -> AbstractContextManager[object]:
         return self._reducer.reducing(sync, self.may_overlap)
@@ -66,6 +70,9 @@ class DDPBackend(Backend):
         with self._reducer.reducing(sync, overlaps):
             if loss is not None:
                 gradients.add(loss, factor, self.trainable())
+        if self._ordered_sparse is not None:
+            for parameter in self._trainable_sparse():
+                self._ordered_sparse.note(parameter)
 
     def wait(self) -> None:
         self._reducer.wait()
@@ -74,9 +81,12 @@ class DDPBackend(Backend):
                 "The loss function unfroze a parameter, whose gradient would not be summed. "
                 "Set requires_grad before backward, and leave it so."
             )
-        for parameter in self.parameters if self._sparse else ():
-            if id(parameter) in self._sparse and parameter.requires_grad:
-                self._sum_sparse(parameter)
+        ordered = self._ordered_sparse
+        for parameter in self._trainable_sparse():
+            total = self._sum_sparse(parameter) if ordered is None else ordered.total(parameter)
+            if total is not None:
+                parameter.grad = total
+                self._reducer.reached.add(id(parameter))
 
     def used(self) -> list[bool]:
         """A bucketed parameter counts only with a dense gradient. `finish` finds the others."""
@@ -105,17 +115,24 @@ class DDPBackend(Backend):
             return super().local_gradients()
         return [LocalGradients([bucket.buffer.tensor for bucket in buckets], self.axes.world.size)]
 
+    def _reducer_of(self, parameters: list[nn.Parameter]) -> Reducer:
+        if self.bitwise:
+            return OrderedReducer(self.comm, parameters, self._bucket_bytes)
+        return Reducer(self.comm, parameters, self._bucket_bytes, self._allocate)
+
+    def _trainable_sparse(self) -> list[nn.Parameter]:
+        parameters = self.parameters if self._sparse else ()
+        return [one for one in parameters if id(one) in self._sparse and one.requires_grad]
+
     def _allocate(self, count: int, dtype: torch.dtype) -> AllReduceBuffer:
         if self._compression is None:
             return self.comm.tensors.allocate(count, dtype)
         return allocate_compressed(self.comm.tensors, self._compression, count, dtype)
 
-    def _sum_sparse(self, parameter: nn.Parameter) -> None:
+    def _sum_sparse(self, parameter: nn.Parameter) -> Tensor | None:
         mine = parameter.grad
         if mine is not None:
             mine = mine.coalesce() if mine.is_sparse else mine
         found = [one for one in self.comm.all_gather("sparse gradients", mine) if one is not None]
-        if found:
-            found.sort(key=lambda gradient: gradient.is_sparse)  # Sparse plus dense is refused.
-            parameter.grad = sum(found[1:], found[0])
-            self._reducer.reached.add(id(parameter))
+        found.sort(key=lambda gradient: gradient.is_sparse)  # Sparse plus dense is refused.
+        return sum(found[1:], found[0]) if found else None

@@ -154,7 +154,7 @@ class Reducer:
     @contextlib.contextmanager
     def reducing(self, sync: bool, overlap: bool) -> Iterator[None]:
         if self._summed:
-            self._keep_one_copy()
+            self._after_sum()
         for bucket in self.buckets:
             bucket.awaited = len(bucket.parameters)
         self._listening, self._overlapping, self._started = True, sync and overlap, 0
@@ -216,12 +216,15 @@ class Reducer:
     def _start(self, bucket: Bucket) -> None:
         bucket.complete(self._sparse_indices)
         self._started += 1
+        self._send(bucket)
+
+    def _send(self, bucket: Bucket) -> None:
         if bucket is self.buckets[-1] and bucket.buffer.tensor.is_cpu:
             self._waits.append(bucket.buffer.sum)  # Nothing is left to overlap with.
         else:
             self._waits.append(bucket.buffer.start_sum())
 
-    def _keep_one_copy(self) -> None:
+    def _after_sum(self) -> None:
         """Before adding to a sum that every process holds, so that it counts once in the next."""
         with self._comm.tracked("the gradient reduction after a batch"):
             self.wait()

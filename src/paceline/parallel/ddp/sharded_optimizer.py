@@ -23,6 +23,7 @@ from paceline.optim.state import laid_out_alike
 from paceline.parallel.backend import Setup
 from paceline.parallel.ddp.backend import DDPBackend
 from paceline.parallel.ddp.reducer import fill_buckets
+from paceline.tensors.determinism import VECTOR_WIDTH
 from paceline.tensors.device import Number
 from paceline.tensors.memory import is_dense
 from paceline.tensors.sharded import ShardedValue
@@ -54,7 +55,10 @@ class ShardedOptimizerBackend(DDPBackend):
 
     def _sharding(self, optimizer: Optimizer) -> "OptimizerSharding | StateSharding":
         if works_by_element(optimizer, vendors=False):
-            return OptimizerSharding(self.comm, optimizer, self._sparse, self._bucket_bytes)
+            alignment = VECTOR_WIDTH if self.bitwise else _ALIGNMENT
+            return OptimizerSharding(
+                self.comm, optimizer, self._sparse, self._bucket_bytes, alignment
+            )
         # DTensor takes most of a second to import.
         from paceline.parallel.dtensor.optimizer_state import StateSharding
 
@@ -77,9 +81,9 @@ class Share:
     stop: int
 
     @classmethod
-    def of(cls, tensor: Tensor, rank: int, size: int) -> "Share | None":
+    def of(cls, tensor: Tensor, rank: int, size: int, alignment: int) -> "Share | None":
         """None where the tensor is too small to divide, or has gaps."""
-        width = tensor.numel() // (size * _ALIGNMENT) * _ALIGNMENT
+        width = tensor.numel() // (size * alignment) * alignment
         if not width or not is_dense(tensor):
             return None
         order = tuple(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
@@ -141,8 +145,14 @@ class OptimizerSharding:
     """`optimizer.state[parameter]` holds flat shares. `whole` are ids of those not to divide."""
 
     def __init__(
-        self, comm: Communicator, optimizer: Optimizer, whole: set[int], message_bytes: float
+        self,
+        comm: Communicator,
+        optimizer: Optimizer,
+        whole: set[int],
+        message_bytes: float,
+        alignment: int,
     ) -> None:
+        self._alignment = alignment
         self._comm = comm
         self.optimizer = optimizer
         self._whole = whole
@@ -267,8 +277,8 @@ class OptimizerSharding:
     def _share(self, parameter: Tensor) -> Share | None:
         """Found on first use, since the user may add a group later."""
         if parameter not in self._shares:
-            comm, whole = self._comm, id(parameter) in self._whole
-            self._shares[parameter] = None if whole else Share.of(parameter, comm.rank, comm.size)
+            share = Share.of(parameter, self._comm.rank, self._comm.size, self._alignment)
+            self._shares[parameter] = None if id(parameter) in self._whole else share
         return self._shares[parameter]
 
 

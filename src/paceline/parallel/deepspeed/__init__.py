@@ -6,6 +6,7 @@ from typing import Any
 
 from paceline.parallel.backend import Backend, Setup
 from paceline.parallel.deepspeed.config import checked
+from paceline.tensors.determinism import refusal
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class DeepSpeed:
         checked(self.config)
 
     def _backend(self, setup: Setup) -> Backend:
+        if setup.bitwise:
+            raise refusal("DeepSpeed sums gradients in an order of its own", "Use DDP or FSDP")
         from paceline.parallel.deepspeed.start import start
 
         return start(setup, checked(self.config))

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from paceline.optim import gradients
 from paceline.optim.grad_norm import LocalGradients
 from paceline.parallel.backend import Backend, Setup
 from paceline.parallel.dtensor.global_tensor import global_class
+from paceline.parallel.dtensor.ordered import OrderedReplicas
 from paceline.tensors.device import Number
 from paceline.tensors.memory import bundles
 from paceline.tensors.sharded import call_on_whole, is_dtensor
@@ -27,12 +28,16 @@ class DTensorBackend(Backend):
     Attributes:
         sharded: those of `parameters` that are DTensors.
         kind: their class.
+        ordered: under `bitwise`, what sums the replicas' gradients.
     """
 
     shards_gradients = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
+        self._replicas: Sequence[nn.Parameter] = ()
+        self._bundle_bytes = 0.0
+        self.ordered: OrderedReplicas | None = None
         self.kind = DTensor if setup.bare_dtensors else global_class(self.axes.world)
 
     def take_parameters(self) -> None:
@@ -50,6 +55,31 @@ class DTensorBackend(Backend):
                     if type(value) is DTensor:
                         value.__class__ = self.kind
         super().take_parameters()
+
+    def sum_as_replicas(self, parameters: Sequence[nn.Parameter], bundle_bytes: float) -> None:
+        """Name the parameters of which every rank of `comm` holds the same part."""
+        self._replicas, self._bundle_bytes = parameters, bundle_bytes
+        if self.bitwise:
+            self.ordered = OrderedReplicas(self.comm, parameters, bundle_bytes)
+
+    def begin(self) -> None:
+        super().begin()
+        if self.ordered is not None:
+            self.ordered.begin()
+
+    def after_pass(self, *, sync: bool) -> None:
+        if self.ordered is not None:
+            self.ordered.add(is_last=sync)
+
+    def wait(self) -> None:
+        if self.ordered is not None:
+            self.ordered.finish()
+        elif self.comm.size > 1:
+            self._all_reduce_replicas()
+
+    def whole_gradients(self) -> Iterator[tuple[Tensor, Tensor]]:
+        self._shard_gradients()
+        return ((one, local(one.grad)) for one in self._replicas if one.grad is not None)
 
     def finish(self, factor: Number, used: Callable[[], list[bool]]) -> None:
         self._shard_gradients()
@@ -75,18 +105,15 @@ class DTensorBackend(Backend):
         return [LocalGradients(tensors, copies) for (_, copies), tensors in stored.items()]
 
     @torch.no_grad()
-    def all_reduce_gradients(self, parameters: Sequence[nn.Parameter], bundle_bytes: float) -> None:
-        """For the parameters of which every rank of `comm` holds the same part."""
-        if self.comm.size == 1:
-            return
+    def _all_reduce_replicas(self) -> None:
         by_dtype: dict[torch.dtype, list[Tensor]] = {}
-        for parameter in parameters:
+        for parameter in self._replicas:
             if parameter.requires_grad:
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
                 by_dtype.setdefault(parameter.dtype, []).append(local(parameter.grad))
         for alike in by_dtype.values():
-            for bundle in bundles(alike, bundle_bytes):
+            for bundle in bundles(alike, self._bundle_bytes):
                 gradients.all_reduce(self.comm, bundle)
 
 

@@ -44,6 +44,7 @@ from paceline.parallel.dtensor.operands import (
     spans_batches,
     tensors_in,
 )
+from paceline.parallel.dtensor.padding import Padding
 from paceline.parallel.registry import registry_of
 from paceline.tensors.sharded import fill
 
@@ -203,7 +204,9 @@ class _Operation:
         self._targets = [args[at] if at < len(args) else kwargs.get(key) for at, key in places]
         self._written = list(tensors_in(self._targets))
         # In a loss function each rank computes with its own batch, so results are its own.
-        self._context = registry_of(kind.comm).current
+        registry = registry_of(kind.comm)
+        self._context = registry.current
+        self._bitwise = registry.has_bitwise
         self._wholes: dict[int, Tensor] = {}
         self._has_met = False
 
@@ -266,6 +269,8 @@ class _Operation:
     def _is_torchs(self) -> bool:
         """DTensor's own rules serve a split layer's activations, and code that is made for it."""
         if self._name in _TRANSPOSES:
+            if self._bitwise and self._context is None:  # Gathering would lose the strides.
+                return False
             return is_sharded(self._args[0]) and not self._owner_of(self._args[0])
         if self._name.startswith("_amp_") or self._name == "is_pinned":
             return True
@@ -321,6 +326,8 @@ class _Operation:
                 raise _Misfit
             if lead is None or not value.dim():
                 return local(value)
+            if self._bitwise and not (value.shape == lead.shape and value.is_contiguous()):
+                raise _Misfit  # The kernel would go through the whole in another order.
             if (
                 id(value) in written
                 or torch.broadcast_shapes(value.shape, lead.shape) != lead.shape
@@ -337,7 +344,12 @@ class _Operation:
             return self._result(result) if lead is None else rewrap(self._kind, result, lead)
 
         kwargs = {key: shares(value) for key, value in self._kwargs.items()}
-        results = self._op(*map(shares, self._args), **kwargs)
+        if self._bitwise and name not in _BY_ELEMENT:
+            results = Padding(leads, self._written).call(
+                self._op, [*map(shares, self._args)], kwargs
+            )
+        else:
+            results = self._op(*map(shares, self._args), **kwargs)
         if over_lists:
             return self._finish(results, lambda found: list(map(spread, found, leads)))
         return self._finish(results, for_each_tensor(lambda found: spread(found, leads[0])))
@@ -345,7 +357,8 @@ class _Operation:
     def _summed(self) -> Any:
         """Whole tensors' sums and norms, in one message for each layout."""
         is_norm = self._op in (aten.linalg_vector_norm.default, aten._foreach_norm.Scalar)
-        if not (is_norm or self._op is aten.sum.default) or any(self._kwargs.values()):
+        is_sum = is_norm or self._op is aten.sum.default
+        if self._bitwise or not is_sum or any(self._kwargs.values()):
             raise _Misfit
         tensors, rest = list(tensors_in(self._args[:1])), self._args[1:]
         power = (rest[0] if rest else 2) if is_norm else 1

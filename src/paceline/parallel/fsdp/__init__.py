@@ -6,10 +6,13 @@ from typing import Any, Literal
 from torch import nn
 
 from paceline.model.activation_checkpoint import check_recomputable, recompute_activations
+from paceline.model.blocks import repeated_blocks
 from paceline.model.placement import refuse_differences
-from paceline.parallel.backend import Backend, LocalBackend, Setup
+from paceline.parallel.backend import Backend, Setup
+from paceline.parallel.ddp import DDP
 from paceline.parallel.fsdp.units import choose_units, without_alternatives
 from paceline.parallel.tensor.plan import TensorPlan, check_plan, planned_layers
+from paceline.tensors.determinism import refusal
 
 _SWITCHES = (
     "sync_each_batch",
@@ -65,6 +68,8 @@ class FSDP:
         units = choose_units(setup.model, self.units)
         if self.cpu_offload and setup.axes.world.device.type == "cpu":
             raise ValueError("cpu_offload=True, but the model runs on the CPU. Leave it out.")
+        if setup.bitwise:
+            self._check_bitwise(setup, units)
         size = setup.axes.gradient.size
         if isinstance(self.shard_over, int) and size > 1 and size % self.shard_over:
             raise ValueError(
@@ -83,6 +88,18 @@ class FSDP:
             recompute_activations(setup.model, units)
         return backend
 
+    def _check_bitwise(self, setup: Setup, units: list[nn.Module]) -> None:
+        if self.cpu_offload:
+            raise refusal("cpu_offload=True updates the weights with another device's kernels")
+        blocks = (repeated_blocks(setup.model) or [setup.model]) if setup.compile else []
+        inside = {part for block in blocks for part in block.modules() if part is not block}
+        for name, module in setup.model.named_modules():
+            if module in inside and module in units:
+                raise refusal(
+                    f"the unit {name} lies inside a compiled block, whose graph it would cut",
+                    "Make whole blocks the units",
+                )
+
     def _spread(
         self, setup: Setup, units: list[nn.Module], layers: dict[nn.Module, Any]
     ) -> Backend:
@@ -95,7 +112,7 @@ class FSDP:
             from paceline.parallel.tensor.backend import TensorParallelBackend
 
             return TensorParallelBackend(setup, layers)
-        return LocalBackend(setup)
+        return DDP()._unsplit(setup)
 
 
 def _is_count(value: Any) -> bool:

@@ -16,6 +16,7 @@ from paceline.optim import gradients
 from paceline.optim.optimizers import sparse_parameters
 from paceline.parallel.backend import Setup, apply_float8_and_compile
 from paceline.parallel.dtensor.backend import DTensorBackend, place_gradients
+from paceline.parallel.fsdp.ordered import OrderedUnits
 from paceline.parallel.fsdp.outside import OutsideUses
 from paceline.parallel.fsdp.root import FSDPRoot
 from paceline.parallel.fsdp.sharding import axes_for, shard
@@ -35,7 +36,7 @@ class FSDPBackend(DTensorBackend):
         if sparse_parameters(model):
             raise ValueError(NO_SPARSE)
         _warn_of_quantized_state(setup)
-        self.sync_each_batch = strategy.sync_each_batch
+        self.sync_each_batch = strategy.sync_each_batch and not setup.bitwise
         self._offloads = strategy.cpu_offload
         axes = axes_for(setup, strategy.shard_over)
         apply_float8_and_compile(setup)
@@ -44,9 +45,15 @@ class FSDPBackend(DTensorBackend):
         with rebinding(model, setup.optimizers):
             self._unsharded = shard([*units, holder], layers, axes, strategy)
         self.take_parameters()
-        self._root = FSDPRoot(self.comm, holder, units, strategy.gather_float32)
+        self._root = FSDPRoot(
+            self.comm, holder, units, gather_float32=strategy.gather_float32, bitwise=setup.bitwise
+        )
         self._watched = WeakIdKeyDictionary()
         self._outside = OutsideUses(self.comm, self._root, self.kind, self.sharded)
+        self._ordered_units: OrderedUnits | None = None
+        if setup.bitwise:
+            self._ordered_units = OrderedUnits(self.comm, axes, self._root.internals)
+        self.sum_as_replicas(self._unsharded, MESSAGE_BYTES)
 
     def replicated(self) -> list[Tensor]:
         return list(self._unsharded)
@@ -64,6 +71,8 @@ class FSDPBackend(DTensorBackend):
         self._root.release()
         super().begin()
         self._root.reached.clear()
+        if self._ordered_units is not None:
+            self._ordered_units.begin()
 
     @contextlib.contextmanager
     def reducing(self, sync: bool) -> Iterator[None]:
@@ -86,8 +95,19 @@ class FSDPBackend(DTensorBackend):
         # The root takes part even where the loss happens not to depend on any parameter.
         anchor = torch.zeros((), dtype=loss.dtype, device=loss.device, requires_grad=True)
         loss = self._root.close(loss + anchor)
-        with self.reducing(sync), self._outside.backward() as read:
+        if self._ordered_units is None:
+            with self.reducing(sync), self._outside.backward() as read:
+                gradients.add(loss, factor, [anchor, *self.trainable(), *read])
+            return
+        others: dict[Tensor, Tensor] | None = {} if self._outside.has_reads() else None
+        with (
+            self.reducing(False),
+            self._ordered_units.sending(others),
+            self._outside.backward() as read,
+            self._outside.joining(loss, others),
+        ):
             gradients.add(loss, factor, [anchor, *self.trainable(), *read])
+        self.after_pass(sync=sync)
 
     @contextlib.contextmanager
     def masking(self, is_masked: Tensor) -> Iterator[None]:
@@ -104,7 +124,14 @@ class FSDPBackend(DTensorBackend):
 
     def wait(self) -> None:
         self._outside.add_gradients()
-        self.all_reduce_gradients(self._unsharded, MESSAGE_BYTES)
+        if self._ordered_units is not None:
+            self._ordered_units.finish()
+        super().wait()
+
+    def whole_gradients(self) -> Iterator[tuple[Tensor, Tensor]]:
+        assert self._ordered_units is not None
+        yield from super().whole_gradients()
+        yield from self._ordered_units.whole_gradients()
 
     def used(self) -> list[bool]:
         return [id(parameter) in self._root.reached for parameter in self.parameters]

@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline._torch.autograd import accumulator, without_torch_function
+from paceline._torch.autograd import accumulator, hooks_of, without_torch_function
+from paceline._torch.reentrant import graph_of, leaf_of
 from paceline._torch.tensors import local
 from paceline.group import Communicator
 from paceline.model.parameters import predecessor_of
@@ -22,6 +23,7 @@ from paceline.parallel.dtensor.global_tensor import GlobalTensor, as_class
 from paceline.parallel.dtensor.operands import shard_of
 from paceline.parallel.fsdp.root import FSDPRoot
 from paceline.parallel.registry import registry_of
+from paceline.tensors.determinism import refusal
 
 
 class OutsideUses:
@@ -48,14 +50,69 @@ class OutsideUses:
     @contextlib.contextmanager
     def backward(self) -> Iterator[list[Any]]:
         """Gives the shards to which the pass must go, beside the gathered weights."""
-        context = registry_of(self._comm).current
-        reads = context is not None and context.reads_shards
+        reads = self.has_reads()
         leaves = [parameter for parameter in self._sharded if reads and parameter.requires_grad]
         with contextlib.ExitStack() as hooks:
             for leaf in leaves:
                 hook = functools.partial(self._on_gradient, leaf)
                 hooks.enter_context(accumulator(leaf).register_prehook(hook))
             yield [*leaves, *(edge for shard, edge in self._edges if shard.requires_grad)]
+
+    def has_reads(self) -> bool:
+        context = registry_of(self._comm).current
+        return context is not None and context.reads_shards
+
+    @contextlib.contextmanager
+    def joining(self, loss: Tensor, totals: dict[Tensor, Tensor] | None) -> Iterator[None]:
+        """For `bitwise=True`: fill `totals`, by shard, with the gradients of the weights read.
+
+        In the plain model, the uses inside and outside a unit lead to one leaf, which adds their
+        gradients as they come. So here they are taken on their way to either leaf, and added so.
+        """
+        if totals is None:
+            yield
+            return
+        edges = self._edges_to_read(loss)
+        read = {
+            shard: hooks_of(shard).on_gradient or {} for by in edges.values() for _, shard in by
+        }
+        hidden = {shard: dict(hooks) for shard, hooks in read.items()}
+        with contextlib.ExitStack() as stack:
+            for node, places in edges.items():
+                stack.enter_context(node.register_hook(functools.partial(_take, places, totals)))
+            for shard, hooks in read.items():  # The script's own are to see only the total.
+                stack.callback(hooks.update, hidden[shard])
+                hooks.clear()
+            yield
+        for shard, total in totals.items():
+            changed = self._root.on_gradient(shard, True, None, total)
+            total = total if changed is None else changed
+            totals[shard] = (
+                total if self.is_masked is None else total.masked_fill(self.is_masked, 0)
+            )
+
+    def _edges_to_read(self, loss: Tensor) -> dict[Any, list[tuple[int, Tensor]]]:
+        """For each node, which of its results are gradients of a weight that was read."""
+        outside = {id(shard): shard for shard in self._sharded}
+        early = {edge.node: shard for shard, edge in self._edges}
+        inside = {id(whole): shard for whole, shard in self._root.internals.gathered()}
+        found, read = [], set()
+        for node in graph_of([loss]):
+            for place, (target, _) in enumerate(node.next_functions):
+                leaf = id(leaf_of(target))
+                if (shard := early.get(target, outside.get(leaf))) is not None:
+                    read.add(shard)
+                if (shard := inside.get(leaf, shard)) is not None:
+                    found.append((node, place, shard))
+        if any("tensor" in shard.device_mesh.mesh_dim_names for shard in read):
+            raise refusal(
+                "the loss reads a split layer's weight from outside its unit", "Use DDP on the grid"
+            )
+        edges: dict[Any, list[tuple[int, Tensor]]] = {}
+        for node, place, shard in found:
+            if shard in read:
+                edges.setdefault(node, []).append((place, shard))
+        return edges
 
     def add_gradients(self) -> None:
         """Only once FSDP has written its own, which it does on another stream."""
@@ -112,3 +169,14 @@ class OutsideUses:
                     "or pass allow_unused=True."
                 )
         return tuple(found[: len(inputs)])
+
+
+def _take(
+    places: list[tuple[int, Tensor]], totals: dict[Tensor, Tensor], results: Any, _: Any
+) -> tuple[Tensor | None, ...]:
+    left = list(results)
+    for place, shard in places:
+        if (gradient := left[place]) is not None:
+            totals[shard] = totals[shard] + gradient if shard in totals else gradient
+            left[place] = None
+    return tuple(left)

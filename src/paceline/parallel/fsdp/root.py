@@ -15,9 +15,11 @@ from paceline._torch.tensors import has_storage, local, storage_id
 from paceline.group import Communicator
 from paceline.model.blocks import transformers_models
 from paceline.model.parameters import holders
+from paceline.model.replicas import WriteMerger
 from paceline.parallel.fsdp.writes import GatheredWrites
-from paceline.parallel.registry import Attempt, queue_of
+from paceline.parallel.registry import Attempt, ModelRegistry, queue_of
 from paceline.parallel.root import Holder, ShardedRoot
+from paceline.tensors.memory import may_overlap
 from paceline.tensors.nested import map_tensors
 
 # Smaller layers save little, and are the gates and heads that models run with autocast off.
@@ -31,15 +33,23 @@ class FSDPRoot(ShardedRoot):
     _stays_open = True
 
     def __init__(
-        self, comm: Communicator, holder: Holder, units: list[nn.Module], gather_float32: bool
+        self,
+        comm: Communicator,
+        holder: Holder,
+        units: list[nn.Module],
+        *,
+        gather_float32: bool,
+        bitwise: bool,
     ) -> None:
         super().__init__(comm, holder)
         self.internals = FSDPInternals(holder, units, self)
-        self._writes = GatheredWrites(comm, holder.model, self.internals.records, self._join)
+        merger = WriteMerger(comm, holder.model, bitwise=bitwise)
+        self._writes = GatheredWrites(comm, merger, self.internals.records, self._join)
         self._queue = queue_of(comm)
         self._number = self._queue.add(self) if comm.size > 1 else 0
         self.awaits_backward = False
-        self._rounded = set() if gather_float32 else _rounded_by_autocast(holder.model)
+        # A model may use a weight in ways that autocast does not round.
+        self._rounded = set() if gather_float32 or bitwise else _rounded_by_autocast(holder.model)
         self._dtype: torch.dtype | None = None  # That in which those are gathered.
         chosen = set(units)
         inside = {part for unit in units for part in unit.modules()} - chosen
@@ -79,6 +89,9 @@ class FSDPRoot(ShardedRoot):
     def is_in_function(self) -> bool:
         context = self._registry.current
         return self._is_open and (context is None or context.is_running)
+
+    def keeps_graph(self) -> bool:
+        return self._registry.has_bitwise
 
     def explain(self, error: RuntimeError) -> None:
         """Add the fix to what torch says where a model does not suit these settings."""
@@ -128,7 +141,7 @@ class FSDPRoot(ShardedRoot):
         return is_free
 
     def _leave(self, output: Any) -> Any:
-        return self.internals.leave(own_outputs(output))
+        return self.internals.leave(own_outputs(self._registry, output))
 
     def _free(self) -> None:
         self.internals.reshard()
@@ -151,21 +164,31 @@ class FSDPRoot(ShardedRoot):
         return output
 
 
-def own_outputs(output: Any) -> Any:
+def own_outputs(registry: ModelRegistry, output: Any) -> Any:
     """FSDP hooks its backward pass on a unit's outputs. Changing a view in place drops the hook."""
     if not torch.is_grad_enabled():
         return output
-    return _with_copies(output, lambda part: part.requires_grad and is_view(part))
+    copy = _copy_with_gaps if registry.has_bitwise else Tensor.clone
+    return _with_copies(output, lambda part: part.requires_grad and is_view(part), copy)
 
 
-def _with_copies(output: Any, wanted: Callable[[Tensor], bool]) -> Any:
+def _copy_with_gaps(view: Tensor) -> Tensor:
+    """Strides decide which kernel runs next, and `clone` keeps them only where there is no gap."""
+    if type(view) is not Tensor or view.layout is not torch.strided or may_overlap(view):
+        return view.clone()
+    return view.new_empty_strided(view.shape, view.stride()).copy_(view)
+
+
+def _with_copies(
+    output: Any, wanted: Callable[[Tensor], bool], copy: Callable[[Tensor], Tensor] = Tensor.clone
+) -> Any:
     copies: dict[int, Tensor] = {}
 
     def own(part: Any) -> Any:
         if not (isinstance(part, Tensor) and wanted(part)):
             return part
         if id(part) not in copies:
-            copies[id(part)] = part.clone()
+            copies[id(part)] = copy(part)
         return copies[id(part)]
 
     owned = map_tensors(own, output)

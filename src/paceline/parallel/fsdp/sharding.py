@@ -1,6 +1,7 @@
 """Sharding a model a unit at a time, so that no device ever holds the whole."""
 
 import warnings
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,6 +16,7 @@ from paceline.model.meta_init import allocate, allocate_shards
 from paceline.parallel.backend import Setup
 from paceline.parallel.fsdp.root import own_outputs
 from paceline.parallel.fsdp.units import unshardable
+from paceline.parallel.registry import ModelRegistry, registry_of
 from paceline.parallel.tensor.styles import split_layers
 from paceline.tensors.device import has_own_memory
 from paceline.tensors.sharded import is_dtensor
@@ -69,7 +71,7 @@ def shard(
         for parameter, values in originals:
             parameter.data = values.contiguous()
         if module is not root:
-            module.register_forward_hook(_own_outputs)
+            module.register_forward_hook(partial(_own_outputs, registry_of(axes["shard"])))
         reshard = strategy.reshard_after_forward and module is not root
         _shard_one(module, data, offload, kept, reshard)
         # torch has moved them to the device, where a list of the user's would keep them.
@@ -115,5 +117,5 @@ def _is_sharded(tensor: Any) -> bool:
 
 
 @eager
-def _own_outputs(module: nn.Module, args: Any, output: Any) -> Any:
-    return own_outputs(output)
+def _own_outputs(registry: ModelRegistry, module: nn.Module, args: Any, output: Any) -> Any:
+    return own_outputs(registry, output)

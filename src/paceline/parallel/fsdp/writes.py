@@ -46,12 +46,16 @@ class GatheredWrites:
     """
 
     def __init__(
-        self, comm: Communicator, model: nn.Module, records: list[Record], join: Callable[[], None]
+        self,
+        comm: Communicator,
+        merger: WriteMerger,
+        records: list[Record],
+        join: Callable[[], None],
     ) -> None:
         self._comm = comm
         self._records = records
         self._join = join
-        self._merger = WriteMerger(comm, model)
+        self._merger = merger
         self._versions: dict[Record, int] = {}  # Of those that are gathered.
         self._kept: dict[Record, Tensor] = {}
         self.stored: set[Tensor] = set()

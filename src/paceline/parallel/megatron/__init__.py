@@ -7,6 +7,7 @@ from paceline.parallel.backend import Backend, Setup
 from paceline.parallel.megatron import library
 from paceline.parallel.megatron.backend import MegatronBackend
 from paceline.parallel.megatron.library import check_setup
+from paceline.tensors.determinism import refusal
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,5 +20,9 @@ class Megatron:
         library.initialize(grid if isinstance(grid, Grid) else grid.grid(tensor=1))
 
     def _backend(self, setup: Setup) -> Backend:
+        if setup.bitwise:
+            raise refusal(
+                "Megatron's layers add up gradients by themselves", "Use DDP or FSDP on the grid"
+            )
         check_setup(setup)
         return MegatronBackend(setup)

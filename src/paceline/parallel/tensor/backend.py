@@ -28,7 +28,7 @@ class TensorParallelBackend(DTensorBackend):
         model = setup.model
         if sparse_parameters(model):
             raise ValueError("A model with split layers cannot have sparse gradients.")
-        self._bucket_bytes, split = bucket_bytes, list(layers)
+        split = list(layers)
         apply_float8_and_compile(setup)
         broadcast_weights(self.axes.world, model)
         with rebinding(model, setup.optimizers):
@@ -38,6 +38,7 @@ class TensorParallelBackend(DTensorBackend):
             with keeping_parameters(model):
                 model.to(self.device)
         self.take_parameters()
+        self.sum_as_replicas(self.parameters, bucket_bytes)
         self._unwatched = self.parameters
         self._used: list[bool] = []
         self._compiled = self.sharded if setup.compile else []
@@ -63,10 +64,14 @@ class TensorParallelBackend(DTensorBackend):
         # A weight that the loss also reads outside its layer gets a plain gradient as well.
         with self.axes.tensor.tracked("a split model's backward pass"), implicit_replication():
             yield
+        self.after_pass(sync=sync)
 
     def wait(self) -> None:
-        self._used = super().used()
-        self.all_reduce_gradients(self.parameters, self._bucket_bytes)
+        if self.ordered is None:
+            self._used = super().used()
+        else:
+            self._used = [id(parameter) in self.ordered.reached for parameter in self.parameters]
+        super().wait()
 
     def used(self) -> list[bool]:
         return self._used
