@@ -1,5 +1,6 @@
 """A steady step never makes the host wait, and is still the plain loop's."""
 
+import copy
 import itertools
 import math
 import warnings
@@ -128,6 +129,28 @@ def test_a_steady_step_has_none(world, strategy, case):
         assert_same(got, want, 1e-9)
 
 
+@every
+@distributed(1, 2)
+def test_the_same_bits_cost_none(world, strategy):
+    case = Case(extra=1, weighs_on_device=True, has_buffers=True)
+    batches = list(case.batches(3 * STEADY.stop))
+    model, optimizer = case.start()
+    engine = paceline.Engine(
+        world, model, optimizer, strategy=strategy, clip_norm=1.0, bitwise=True
+    )
+    with warnings.catch_warnings(action="ignore"):
+        steps = paceline.Steps(world, batches, batches_per_step=3)
+
+    def work(step):
+        engine.backward(lambda batch: case.loss(model, batch), step)
+        engine.step()
+
+    assert waits_in_steady_steps(steps, work) == []
+    got = engine.weights()
+    if world.is_main:
+        assert_same(got, case.run_plainly(batches, 3)[0], 1e-9)
+
+
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @every
 @distributed(1, 2)
@@ -194,5 +217,8 @@ def test_updating_a_metric_has_none_and_keeps_no_graph(world):
     with host_waits() as waits:
         for metric, update in itertools.product(metrics.values(), updates):
             metric.update(*update)
-    assert not waits and not any(metric._total.requires_grad for metric in metrics.values())
+        for _ in range(600):  # Enough for those held back to be counted.
+            metrics["Sum"].update(one - 1)
+    assert not waits
+    assert compute(world, copy.deepcopy(metrics))  # A tensor with a graph cannot be copied.
     assert compute(world, metrics) == {"Sum": 19.5, "Mean": 19.5 / 16, "Min": 1, "Max": 3}

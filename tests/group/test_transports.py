@@ -61,6 +61,9 @@ def test_collectives(kind, count):
                     transport.all_reduce(mine := rows[transport.rank].clone(), op)
                     assert torch.equal(mine, result)
                 assert torch.equal(transport.all_gather(rows[transport.rank].clone()), rows)
+                parts = rows[:, : length - length % count].unflatten(1, (count, length // count))
+                received = transport.start_all_to_all(parts[transport.rank].flatten())()
+                assert torch.equal(received, parts[:, transport.rank])
                 transport.broadcast(mine := rows[transport.rank].clone(), transport.size - 1)
                 assert torch.equal(mine, rows[-1])
 

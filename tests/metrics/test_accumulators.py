@@ -1,4 +1,6 @@
+import itertools
 import math
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ from hypothesis import given, strategies as st
 
 import paceline
 from paceline.metrics import Max, Mean, Min, Sum, compute
+from paceline.metrics.exact import TensorSum
 from tests.harness import attempt, distributed
 
 KINDS = {"mean": Mean, "sum": Sum, "min": Min, "max": Max}
@@ -41,6 +44,49 @@ def test_numbers_tensors_and_arrays_agree_with_numpy(pairs):
     tensors = torch.tensor(values), torch.tensor(weights)
     for updates in pairs, [(values, weights)], [tensors], zip(*tensors, strict=True):
         assert alone(*updates) == pytest.approx(expected, abs=1e-9)
+
+
+@given(st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=1), st.randoms())
+def test_sums_are_rounded_once_whatever_the_order_and_the_grouping(values, random):
+    total = sum(map(Fraction, values))
+    too_large = abs(total) >= 2**1024 - 2**970
+    want = (math.inf if total > 0 else -math.inf) if too_large else float(total)
+    random.shuffle(values)
+    cut, tensor = random.randrange(len(values)), torch.tensor(values, dtype=torch.float64)
+    for updates in zip(values), [(tensor,)], [(tensor[cut:],), *zip(values[:cut])]:
+        found = alone(*updates)
+        assert (found["sum"], found["mean"]) == (want, float(total / len(values)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64])
+def test_a_sum_of_many_tensors_is_exact(dtype):
+    generator = torch.Generator().manual_seed(0)
+    values = (torch.randn(300_000, generator=generator) ** 7 * 1e9).to(dtype)
+    total = TensorSum()
+    for part in (*values[:900].split(3), values[900:]):
+        total.add(part)
+    assert total.read() == sum(map(Fraction, values.tolist()))
+
+
+def test_infinities():
+    up, down = torch.tensor([math.inf, 1]), torch.tensor([-math.inf, 1])
+    assert alone((up,), (1e308,), (1e308,))["mean"] == math.inf
+    assert math.isnan(alone((up,), (down,))["sum"])
+
+
+@distributed(2, 3)
+def test_the_same_bits_on_any_number_of_processes_and_across_a_restart(world, tmp_path):
+    values = torch.randn(40, 5, generator=torch.Generator().manual_seed(0)).double() ** 9
+    updates = [(row.to(world.device), 0.1 * number) for number, row in enumerate(values)]
+    checkpoints = paceline.Checkpoints(world, tmp_path, fed(world.split(updates[:25])))
+    checkpoints.save(0)
+    checkpoints.wait()
+    resumed = fed([])
+    paceline.Checkpoints(world.alone, tmp_path, resumed).load()
+    for metric, update in itertools.product(resumed.values(), updates[25:]):
+        metric.update(*update)
+    want = compute(world.alone, fed(updates))
+    assert compute(world, fed(world.split(updates))) == want == compute(world.alone, resumed)
 
 
 def test_a_weight_counts_for_each_element():

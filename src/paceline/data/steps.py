@@ -117,6 +117,7 @@ class Steps(Generic[T]):
                 stacklevel=2,
             )
         self._seed = self._sharder.seed
+        self._reads_own = "own" in (reading, self._sharder.reading)  # A lone rank's reads "all".
         self._position = self._last_start = _Position()
         self._progress = Progress(self._comm)
         self._others = self._comm.context.attachment(WeakSet[Steps[Any]], self._comm.name)
@@ -276,8 +277,7 @@ class Steps(Generic[T]):
     def _step(self, global_batch: GlobalBatch) -> Step[T]:
         device, position = self._comm.device, self._position
         batches = [to_device(batch, device) for batch in global_batch.batches]
-        own = self._sharder.reading == "own"
-        assignment = Assignment(self._comm.ranks, global_batch.counts, self._seed, own)
+        assignment = Assignment(self._comm.ranks, global_batch.counts, self._seed, self._reads_own)
         return Step(position.index, position.epoch, global_batch.last, batches, assignment)
 
     def _after(self, global_batch: GlobalBatch) -> _Position:

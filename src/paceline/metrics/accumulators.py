@@ -1,20 +1,22 @@
 """`Mean`, `Sum`, `Min` and `Max`: running totals that stay on the device until computed."""
 
 import abc
+import functools
 import math
 import numbers
 from collections.abc import Iterable, Mapping
+from fractions import Fraction
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from paceline.metrics.exact import Exact, TensorSum, exact, plus, rounded
 from paceline.tensors.device import is_readable, to_device, widest_float
 from paceline.tensors.sharded import PerProcess, inherited
 
-Total: TypeAlias = Any  # A Python number, or a tensor of one on an accelerator.
-Share: TypeAlias = tuple[float, float]  # One process's total and weight.
+Share: TypeAlias = tuple[Exact, Exact]  # One process's total and weight.
 
 
 class Accumulator(abc.ABC):
@@ -26,8 +28,8 @@ class Accumulator(abc.ABC):
 
     def reset(self) -> None:
         """Forget every value."""
-        self._total: Total = self._START
-        self._weight: Total = 0
+        self._total: Any = self._START
+        self._weight: Any = 0
 
     def update(self, value: Any, weight: Any = 1) -> None:
         """Add a number, or each element of a tensor. It neither communicates nor waits for a GPU.
@@ -40,18 +42,27 @@ class Accumulator(abc.ABC):
         if isinstance(value, Tensor) or isinstance(weight, Tensor):
             values, weights = _alike(value, weight)
             if values.numel():
-                self._add(_settled(self._over(values, weights)), _settled(weights.sum()))
+                self._add_tensors(values, weights)
         elif weight:
             self._add(self._single(value, weight), weight)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"kind": self._KIND, "share": PerProcess(self._share())}
+        share = self._share()
+        # A sum may have more digits than a float, so it is saved as text too.
+        digits = tuple(str(one) if isinstance(one, Fraction) else None for one in share)
+        return {
+            "kind": self._KIND,
+            "share": PerProcess(tuple(map(rounded, share))),
+            "exactly": PerProcess(digits),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         shares = inherited(self._plan_load(state)["share"])
+        digits = inherited(state["exactly"]) if "exactly" in state else [(None, None)] * len(shares)
         self.reset()
-        for total, weight in shares:
-            self._add(total, weight)
+        for share, texts in zip(shares, digits, strict=True):
+            pairs = zip(share, texts, strict=True)
+            self._add(*(number if text is None else Fraction(text) for number, text in pairs))
 
     def _plan_load(self, saved: Any) -> Any:
         kind = saved.get("kind") if isinstance(saved, Mapping) else None
@@ -62,51 +73,64 @@ class Accumulator(abc.ABC):
             )
         return saved
 
-    def _share(self) -> Share:
-        return _number(self._total), _number(self._weight)
-
-    def _add(self, total: Total, weight: Total) -> None:
-        self._total, self._weight = self._combine(self._total, total), _plus(self._weight, weight)
+    def _add(self, total: Any, weight: Any) -> None:
+        self._total, self._weight = self._combine((self._total, self._weight), (total, weight))
 
     @abc.abstractmethod
     def _single(self, value: float, weight: float) -> float: ...
     @abc.abstractmethod
-    def _over(self, values: Tensor, weights: Tensor) -> Tensor: ...
+    def _add_tensors(self, values: Tensor, weights: Tensor) -> None: ...
     @abc.abstractmethod
-    def _combine(self, ours: Total, theirs: Total) -> Total: ...
+    def _combine(self, ours: tuple[Any, Any], theirs: tuple[Any, Any]) -> tuple[Any, Any]: ...
     @abc.abstractmethod
-    def _result(self, total: float, weight: float) -> float: ...
+    def _share(self) -> Share: ...
+    @abc.abstractmethod
+    def _result(self, total: Exact, weight: Exact) -> float: ...
 
 
 class _Additive(Accumulator):
+    """Each product is rounded, and no sum is, so neither order nor grouping changes a bit."""
+
     _KIND = "sum"
+    _tensors: tuple[TensorSum, TensorSum] | None = None  # A first release's pickle lacks it.
+
+    def reset(self) -> None:
+        super().reset()
+        self._tensors = None
 
     def _single(self, value: float, weight: float) -> float:
         return value * weight
 
-    def _over(self, values: Tensor, weights: Tensor) -> Tensor:
-        return torch.where(weights != 0, values * weights, 0).sum()
+    def _add_tensors(self, values: Tensor, weights: Tensor) -> None:
+        self._tensors = totals, weighed = self._tensors or (TensorSum(), TensorSum())
+        totals.add(torch.where(weights != 0, values * weights, 0))
+        weighed.add(weights.clone())
 
-    def _combine(self, ours: Total, theirs: Total) -> Total:
-        return _plus(ours, theirs)
+    def _combine(self, ours: tuple[Any, Any], theirs: tuple[Any, Any]) -> Share:
+        total, weight = map(plus, map(exact, ours), map(exact, theirs))
+        return total, weight
+
+    def _share(self) -> Share:
+        total, weight = (0, 0) if self._tensors is None else map(TensorSum.read, self._tensors)
+        return self._combine((self._total, self._weight), (total, weight))
 
 
 class Sum(_Additive):
     """The sum of each value times its weight. Whole numbers stay whole."""
 
-    def _result(self, total: float, weight: float) -> float:
-        return total
+    def _result(self, total: Exact, weight: Exact) -> float:
+        return rounded(total)
 
 
 class Mean(_Additive):
     """The weighted mean of the values; NaN where there were none."""
 
-    def _result(self, total: float, weight: float) -> float:
-        return total / weight if weight else math.nan
+    def _result(self, total: Exact, weight: Exact) -> float:
+        return rounded(total / weight) if weight else math.nan
 
 
 class _Extreme(Accumulator):
-    """Keeps the greatest of the values times `_SIGN`."""
+    """Keeps the greatest of the values times `_SIGN`. On an accelerator, that is a tensor."""
 
     _START = -math.inf
     _SIGN: int
@@ -114,18 +138,18 @@ class _Extreme(Accumulator):
     def _single(self, value: float, weight: float) -> float:
         return value * self._SIGN
 
-    def _over(self, values: Tensor, weights: Tensor) -> Tensor:
+    def _add_tensors(self, values: Tensor, weights: Tensor) -> None:
         signed = values.to(widest_float(values.device)) * self._SIGN
-        return torch.where(weights != 0, signed, self._START).max()
+        greatest = torch.where(weights != 0, signed, self._START).max()
+        self._add(_settled(greatest), _settled(weights.sum()))
 
-    def _combine(self, ours: Total, theirs: Total) -> Total:
-        if isinstance(ours, Tensor):
-            return ours.clamp(min=theirs)
-        if isinstance(theirs, Tensor):
-            return theirs.clamp(min=ours)
-        return theirs if theirs > ours or math.isnan(theirs) else ours
+    def _combine(self, ours: tuple[Any, Any], theirs: tuple[Any, Any]) -> tuple[Any, Any]:
+        return _greater(ours[0], theirs[0]), _plus(ours[1], theirs[1])
 
-    def _result(self, total: float, weight: float) -> float:
+    def _share(self) -> Share:
+        return _number(self._total), _number(self._weight)
+
+    def _result(self, total: Exact, weight: Exact) -> float:
         return float(total * self._SIGN) if weight else math.nan
 
 
@@ -148,10 +172,7 @@ def share_of(metric: Accumulator) -> Share:
 
 
 def result_of(metric: Accumulator, shares: Iterable[Share]) -> float:
-    total, weight = metric._START, 0.0
-    for other_total, other_weight in shares:
-        total, weight = metric._combine(total, other_total), weight + other_weight
-    return metric._result(total, weight)
+    return metric._result(*functools.reduce(metric._combine, shares, (metric._START, 0)))
 
 
 def _operand(name: str, given: Any) -> Any:
@@ -194,16 +215,24 @@ def _wide(given: Any, device: torch.device) -> Tensor:
     return wide
 
 
-def _plus(ours: Total, theirs: Total) -> Total:
+def _greater(ours: Any, theirs: Any) -> Any:
+    if isinstance(ours, Tensor):
+        return ours.clamp(min=theirs)
+    if isinstance(theirs, Tensor):
+        return theirs.clamp(min=ours)
+    return theirs if theirs > ours or math.isnan(theirs) else ours
+
+
+def _plus(ours: Any, theirs: Any) -> Any:
     for tensor, other in (ours, theirs), (theirs, ours):
         if isinstance(tensor, Tensor) and isinstance(other, float):
             return tensor.to(widest_float(tensor.device)) + other  # int64 would become float32.
     return ours + theirs
 
 
-def _settled(total: Tensor) -> Total:
+def _settled(total: Tensor) -> Any:
     return total.item() if is_readable(total) else total
 
 
-def _number(total: Total) -> float:
+def _number(total: Any) -> float:
     return total.item() if isinstance(total, Tensor) else total
