@@ -37,6 +37,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from paceline._torch.compile import _for_each_shape
 from paceline.group import comm_of
 from paceline.launching.pickling import dumps
 from paceline.parallel.registry import registry_of
@@ -191,7 +192,7 @@ def _serve(pipe, variables, init):
 @contextlib.contextmanager
 def _settings_restored(world):
     """A bitwise engine changes its whole process, which the next test gets."""
-    dynamo = torch._dynamo.config.save_config()
+    dynamo = {name: getattr(torch._dynamo.config, name) for name in _for_each_shape()}
     try:
         yield
     finally:
@@ -199,7 +200,8 @@ def _settings_restored(world):
             registry.has_bitwise = False
             torch.use_deterministic_algorithms(False)
             torch.set_num_threads(1)
-            torch._dynamo.config.load_config(dynamo)
+            for name, value in dynamo.items():
+                setattr(torch._dynamo.config, name, value)
 
 
 def _outcome(world, job):

@@ -272,6 +272,28 @@ def test_a_script(world, trial):
     assert_as_alone(world, trial)
 
 
+@pytest.mark.parametrize("foreach", [False, True])
+@distributed(2)
+def test_every_optimizer_of_torchs_that_works_by_element(world, foreach):
+    """In bf16, where nearly every kernel rounds a tensor's last elements otherwise."""
+
+    class Optimized(InBFloat16):
+        per_step, count = 2, 4
+
+        def build(self):
+            return nn.ParameterList(torch.randn(11, WIDTH) for _ in kinds)
+
+        def optimize(self):
+            pairs = zip(kinds, self.model, strict=True)
+            return [getattr(torch.optim, kind)([one], foreach=foreach) for kind, one in pairs]
+
+        def loss(self, batch):
+            return sum((batch @ weight.T).square().mean() for weight in self.model)
+
+    kinds = ["Adadelta", "Adagrad", "Adam", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop"]
+    assert_as_alone(world, Optimized)
+
+
 class Sparse(Trial):
     """One table says that it is sparse, and the other shows it only by its gradient."""
 

@@ -5,7 +5,7 @@ For a longer search: pytest tests/engine/test_drawn_scripts.py --scripts 1000
 
 import tempfile
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from hypothesis import Phase, assume, given, settings, strategies as st
@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import paceline
 from paceline import DDP, FSDP
+from tests.bits import assert_same_bits, bits_of
 from tests.harness import run
 from tests.optim.test_optimizers import OPTIMIZERS
 from tests.reference import VOCAB, WIDTH, Block, assert_same, seeded, windows
@@ -191,9 +192,11 @@ class Drawn:
             self.after_update(index, predict)
         return dict(self.model.state_dict()), self.log
 
-    def run(self, world, strategy, folder, stop):
+    def run(self, world, strategy, folder, stop, bitwise):
         plan = self.plan
-        engine = paceline.Engine(world, self.model, self.optimizer, strategy=strategy)
+        engine = paceline.Engine(
+            world, self.model, self.optimizer, strategy=strategy, bitwise=bitwise
+        )
         loader = DataLoader(Rows(self.batches), None) if plan.is_stream else self.batches
         steps = paceline.Steps(world, loader, batches_per_step=plan.per_step, epochs=2)
         checkpoints = paceline.Checkpoints(world, folder, {"engine": engine, "steps": steps})
@@ -221,11 +224,20 @@ class Drawn:
         return engine.weights(), self.log
 
 
-def part(world, plan, strategy, folder, stop):
+def part(world, plan, strategy, folder, stop, bitwise):
     with warnings.catch_warnings(action="error"):
         warnings.filterwarnings("ignore", "batches_per_step")
         warnings.filterwarnings("ignore", category=FutureWarning, module="torch")
-        return Drawn(plan).run(world, strategy, folder, stop)
+        return Drawn(plan).run(world, strategy, folder, stop, bitwise)
+
+
+def in_parts(plan, parts, bitwise=False):
+    logs = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for (processes, strategy), stop in parts:
+            weights, log = run(processes, part, plan, strategy, folder, stop, bitwise)[0]
+            logs |= log
+    return weights, logs
 
 
 def is_chaotic(plan, want):
@@ -246,12 +258,23 @@ def test_a_drawn_script_gives_the_plain_loops_result(request):
     @settings(max_examples=count, phases=[Phase.generate], report_multiple_bugs=False)
     @given(plans)
     def check(plan):
-        want, logs = Drawn(plan).run_plainly(), {}
+        want = Drawn(plan).run_plainly()
         assume(not is_chaotic(plan, want))
-        with tempfile.TemporaryDirectory() as folder:
-            for (processes, strategy), stop in zip(plan.layouts, (plan.stop, None), strict=True):
-                weights, log = run(processes, part, plan, strategy, folder, stop)[0]
-                logs |= log
-        assert_same((weights, logs), want, 1e-9)
+        assert_same(in_parts(plan, zip(plan.layouts, (plan.stop, None), strict=True)), want, 1e-9)
+
+    check()
+
+
+def test_a_drawn_script_gives_the_bits_of_one_process(request):
+    count = request.config.getoption("--scripts") // 3
+
+    @settings(max_examples=count, phases=[Phase.generate], report_multiple_bugs=False)
+    @given(plans)
+    def check(plan):
+        plan = replace(plan, features=plan.features - {"max_norm"})  # It is refused.
+        assume(not is_chaotic(plan, Drawn(plan).run_plainly()))  # It may overflow.
+        want = in_parts(plan, [((1, DDP()), None)], bitwise=True)
+        got = in_parts(plan, zip(plan.layouts, (plan.stop, None), strict=True), bitwise=True)
+        assert_same_bits(bits_of(got), bits_of(want))
 
     check()

@@ -9,6 +9,7 @@ import paceline
 
 _COMMANDS = {
     "launch": "run a script on several processes",
+    "verify": "check that a script trains alike on one process and on several",
     "doctor": "show versions, devices and the cluster, and check that processes can talk",
     "export": "write a checkpoint's weights as plain safetensors",
     "accelerate": "run an Accelerate script, with Accelerate's own flags",

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from typing import Any
 
 from paceline.launching.job import Job
 from paceline.launching.launcher import run_job, say
@@ -12,10 +13,7 @@ def main(argv: Sequence[str]) -> int:
     parser = _parser()
     given = vars(parser.parse_args(argv))
     options = {name: value for name, value in given.items() if value is not None}
-    command, is_module = options.pop("command"), options.pop("is_module")
-    command = command[1:] if command[:1] == ["--"] else command
-    if command:
-        options |= {"module" if is_module else "script": command[0], "arguments": command[1:]}
+    options |= command_options(options.pop("command"), options.pop("is_module"))
     try:
         job = Job(**options, **pod_options(options), also_preload=["paceline.engine"])
     except ValueError as error:
@@ -25,6 +23,20 @@ def main(argv: Sequence[str]) -> int:
     return run_job(job)
 
 
+def add_command(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    add("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
+
+
+def command_options(command: list[str], is_module: bool) -> dict[str, Any]:
+    """For a `Job`, from what `add_command` parsed."""
+    command = command[1:] if command[:1] == ["--"] else command
+    if not command:
+        return {}
+    return {"module" if is_module else "script": command[0], "arguments": command[1:]}
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="paceline launch",
@@ -32,9 +44,8 @@ def _parser() -> argparse.ArgumentParser:
         description="Run a script on several processes. What follows SCRIPT is the script's own.",
         allow_abbrev=False,
     )
+    add_command(parser)
     add = parser.add_argument
-    add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    add("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
     add("-n", "--processes", type=int, metavar="N", help="on this machine (default: one per GPU)")
     add("--restarts", type=int, metavar="N", help="start again after up to N failures")
     add(

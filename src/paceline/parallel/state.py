@@ -55,7 +55,7 @@ class BackendState:
         with self.world.tracked("weights"):
             for key, value in self.model.state_dict(keep_vars=True).items():
                 if isinstance(value, Tensor) and id(value) not in copies:
-                    full = self._whole(value).detach()
+                    full = self.whole(value).detach()
                     copies[id(value)] = full.to("cpu", copy=True) if is_main else None
                 whole[plain_key(key)] = copies.get(id(value), value)
         return whole if is_main else {}
@@ -98,7 +98,8 @@ class BackendState:
         live = {plain_key(key): key for key in self.model.state_dict()}
         return {live.get(key, key): value for key, value in state.items()}
 
-    def _whole(self, tensor: Any) -> Any:
+    def whole(self, tensor: Any) -> Any:
+        """Every rank calls it."""
         if hasattr(tensor, "full_tensor"):
             return tensor.to(self.world.gather_device).full_tensor()
         return tensor
@@ -194,7 +195,7 @@ class LocalShardState(BackendState):
 
         return [map_state(self._stepped(), state, of_part) for state in states]
 
-    def _whole(self, tensor: Any) -> Any:
+    def whole(self, tensor: Any) -> Any:
         if tensor not in self.parts:
             return tensor
         part = self.parts[tensor]

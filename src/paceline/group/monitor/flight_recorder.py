@@ -200,14 +200,18 @@ def _script_runs() -> bool:
     return threading.main_thread().is_alive()
 
 
+def is_library(file: str) -> bool:
+    """Whether it is Paceline's, torch's or Python's own."""
+    return file.startswith(_LIBRARIES) or (
+        file.startswith(_STANDARD_LIBRARY) and "site-packages" not in file
+    )
+
+
 def user_line(frame: FrameType | None) -> str:
     """The innermost file:line of a stack that is not Paceline's, torch's or Python's own."""
     while frame is not None:
         file = frame.f_code.co_filename
-        is_library = file.startswith(_LIBRARIES) or (
-            file.startswith(_STANDARD_LIBRARY) and "site-packages" not in file
-        )
-        if frame.f_back is None or not is_library:
+        if frame.f_back is None or not is_library(file):
             return f"{file}:{frame.f_lineno}"
         frame = frame.f_back
     return "an unknown line"

@@ -171,5 +171,5 @@ class _ZeroState(LocalShardState):
         self._backend._adopt_new_groups()
         return dict(self._backend._named)
 
-    def _whole(self, tensor: Any) -> Any:
-        return super()._whole(tensor).to(self._backend._dtypes.get(tensor, tensor.dtype))
+    def whole(self, tensor: Any) -> Any:
+        return super().whole(tensor).to(self._backend._dtypes.get(tensor, tensor.dtype))

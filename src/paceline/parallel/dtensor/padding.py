@@ -26,14 +26,15 @@ class Padding:
         self._margins = [(0, 0) if lead is None else _margins_of(lead) for lead in leads]
         self._shapes = [None if lead is None else local(lead).shape for lead in leads]
         self._written = {id(local(tensor)) for tensor in written}
-        self._copies: list[tuple[Tensor, Tensor, int]] = []
+        self._copies: dict[int, tuple[Tensor, Tensor, int]] = {}  # One each: `out` may be an input.
 
     def call(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """The operands are this rank's shards, and scalars."""
         if not any(map(any, self._margins)):
             return op(*args, **kwargs)
         results = op(*map(self._padded, args), **{k: self._padded(v) for k, v in kwargs.items()})
-        for shard, padded, row in self._copies:
+        for key in self._written & self._copies.keys():
+            shard, padded, row = self._copies[key]
             shard.copy_(self._trimmed(padded, row))
         if self._written:
             return results
@@ -47,10 +48,10 @@ class Padding:
             return [self._padded(one, row) for row, one in enumerate(value)]
         if not (isinstance(value, Tensor) and value.dim() and any(self._margins[row])):
             return value
-        padded = F.pad(value.reshape(-1), self._margins[row], value=1)  # It may be a divisor.
-        if id(value) in self._written:
-            self._copies.append((value, padded, row))
-        return padded
+        if id(value) not in self._copies:
+            padded = F.pad(value.reshape(-1), self._margins[row], value=1)  # It may be a divisor.
+            self._copies[id(value)] = value, padded, row
+        return self._copies[id(value)][1]
 
     def _trimmed(self, padded: Tensor, row: int) -> Tensor:
         (before, after), shape = self._margins[row], self._shapes[row]
