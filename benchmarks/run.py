@@ -114,6 +114,18 @@ def pauses_table(pauses):
     return table(["Work, on 2 processes", "Paceline", "Beside", "Ratio"], rows)
 
 
+def bitwise_table():
+    rows = [
+        [
+            f"{case['strategy']}, `{case['workload']}`",
+            with_spread(ratios(case["bitwise_ms"], case["default_ms"])),
+            f"{case['more_gradients']:+.2f}",
+        ]
+        for case in measure("bitwise.py")
+    ]
+    return table(["Strategy, workload", "Time, beside the default", "Memory, in gradients"], rows)
+
+
 def growth_tables():
     growth, sizes = (
         measure("growth.py"),
@@ -179,6 +191,7 @@ def main():
     pauses = measure("pauses.py", processes=2)
     write("pauses", pauses_table(pauses))
     write("headline", headline_table(steps, pauses), README)
+    write("bitwise", bitwise_table())
     for name, text in growth_tables().items():
         write(name, text)
 

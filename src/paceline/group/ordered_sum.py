@@ -7,6 +7,7 @@ receives that slice of every rank's term by an all-to-all, and adds them from le
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from paceline.group.communicator import Communicator
@@ -35,14 +36,14 @@ class OrderedSums:
     """Running sums by key. In each round, every member adds one term to one of them.
 
     A sum starts from +0, so that a term of zeros changes no bit of it, not even a zero's sign. One
-    round is under way at a time, which bounds the memory. Every member makes the same calls.
+    round and one gather are under way at a time, which bounds the memory. All make the same calls.
     """
 
     def __init__(self, comm: Communicator) -> None:
         self._comm = comm
         self._slices: dict[Hashable, Tensor] = {}
         self._round: _Round | None = None
-        self._gathers: list[Wait] = []
+        self._gather: Wait | None = None
 
     def add(self, key: Hashable, term: Tensor, *, gather: bool = False) -> None:
         """`term` is flat, the members divide its length, and it must stay as it is until `wait`.
@@ -56,13 +57,11 @@ class OrderedSums:
     def wait(self) -> None:
         with self._comm.tracked(_WHAT):
             self._end_round()
-            gathers, self._gathers = self._gathers, []
-            for wait in gathers:
-                wait()
+            self._end_gather()
 
     def take(self) -> dict[Hashable, Tensor]:
         """End the sums that were not gathered, and return this rank's slice of each."""
-        if self._round is not None or self._gathers:
+        if self._round is not None or self._gather is not None:
             self.wait()
         slices, self._slices = self._slices, {}
         return slices
@@ -72,12 +71,18 @@ class OrderedSums:
         if ended is None:
             return
         first, *others = ended.received()
-        total = self._slices.pop(ended.key, None)
-        total = first + 0 if total is None else total.add_(first)
+        rows, earlier = ended.term.view(self._comm.size, -1), self._slices.pop(ended.key, None)
+        place = rows[self._comm.rank] if ended.gather else earlier  # The term has been sent.
+        total = torch.add(first, 0 if earlier is None else earlier, out=place)
         for row in others:
             total.add_(row)
         if ended.gather:
-            rows = ended.term.view(self._comm.size, -1)
-            self._gathers.append(self._comm.tensors.start_all_gather(total, rows))
+            self._end_gather()
+            self._gather = self._comm.tensors.start_all_gather(total, rows)
         else:
             self._slices[ended.key] = total
+
+    def _end_gather(self) -> None:
+        wait, self._gather = self._gather, None
+        if wait is not None:
+            wait()

@@ -37,6 +37,10 @@ EARLY_THREADS = (
     "the script computes data or weights before it builds the Engine, call "
     "torch.set_num_threads(1) first."
 )
+AMPLIFIED = (
+    "\nThis script cannot run with bitwise=True, and the first update agreed. So the difference "
+    "may also be rounding that training has amplified. Verify it under plain DDP to be sure."
+)
 GRADIENT = _explained(
     "the losses agree, so the backward pass or a hook on a gradient depends on the process, or on "
     "its earlier calls",

@@ -19,10 +19,6 @@ from paceline.verification.records import (
     Updated,
 )
 
-# Where bits may differ, so may this share of how far training has moved a tensor. Adam moves a
-# weight whose gradient is mere rounding as far as any other.
-_OF_THE_WAY = 0.1
-
 
 class Parting(NamedTuple):
     where: str
@@ -54,10 +50,13 @@ class Comparison:
             Reduced: self._reduced,
             Updated: self._updated,
         }
+        caveat = ""
         for ours in self._few.timeline:
             theirs = self._many.find(type(ours), ours.key)
             if theirs and type(ours) in checks and (found := checks[type(ours)](ours, theirs)):
-                return found  # type: ignore[no-any-return]
+                return found._replace(cause=found.cause + caveat)  # type: ignore[no-any-return]
+            if isinstance(ours, Updated) and self._calls(ours.call)[0].tolerance:
+                caveat = causes.AMPLIFIED
         return None
 
     def unfinished_collective(self) -> Parting | None:
@@ -175,8 +174,7 @@ class Comparison:
     ) -> str | None:
         """The name of the first tensor of that kind which differs on any rank."""
         here: Summaries = getattr(ours, kind)
-        first = self._first_calls[call.engine]
-        allowed = _allowances(here, getattr(first, kind, here), call.tolerance, kind == "buffers")
+        allowed = self._allowances(kind, call, here) if call.tolerance else {}
         for other in theirs:
             there: Summaries = getattr(other, kind)
             for name in here | there:
@@ -186,6 +184,22 @@ class Comparison:
                 elif kind == "gradients":  # Of the others, a rank gives only those that it holds.
                     return name
         return None
+
+    def _allowances(self, kind: str, call: Call, now: Summaries) -> dict[str, float]:
+        """How far rounding may take each of them, where the bits may differ.
+
+        Adam moves a weight whose gradient is mere rounding, as a bias before BatchNorm, as far as
+        any other. So weights are judged together, and buffers may be off as far as any weight is.
+        """
+        rounding = {name: call.tolerance * _distance(one, None) for name, one in now.items()}
+        if kind == "buffers":
+            theirs = self._many.find(Call, call.key)[0].weights
+            pairs = ((one, theirs[name]) for name, one in call.weights.items() if name in theirs)
+            drift = max((abs(gap) for pair in pairs for gap in _gaps(*pair)), default=0.0)
+            return {name: rounding[name] + 2 * drift * now[name].elements ** 0.5 for name in now}
+        first = self._first_calls[call.engine].weights if kind == "weights" else {}
+        moved = math.hypot(*(_distance(one, first.get(name, one)) for name, one in now.items()))
+        return dict.fromkeys(now, math.hypot(*rounding.values()) + moved / 2)
 
 
 def _where(call: Call) -> str:
@@ -208,19 +222,6 @@ def _is_close(ours: float, theirs: float, tolerance: float) -> bool:
     return math.isclose(ours, theirs, rel_tol=tolerance, abs_tol=tolerance / 100)
 
 
-def _allowances(
-    now: Summaries, first: Summaries, tolerance: float, apart: bool
-) -> dict[str, float]:
-    """How far each may be off: by its own size if `apart`, and else by that of all together."""
-    if not tolerance:
-        return {}
-    own = {
-        name: tolerance * _distance(one, None) + _OF_THE_WAY * _distance(one, first.get(name, one))
-        for name, one in now.items()
-    }
-    return own if apart else dict.fromkeys(own, math.hypot(*own.values()))
-
-
 def _is_within(ours: Summary, theirs: Summary, allowance: float | None) -> bool:
     if ours.digest == theirs.digest:
         return True
@@ -229,8 +230,12 @@ def _is_within(ours: Summary, theirs: Summary, allowance: float | None) -> bool:
 
 
 def _distance(ours: Summary, theirs: Summary | None) -> float:
-    """An estimate from the samples. Elements that are not finite in either count as equal."""
+    """An estimate from the samples."""
+    return math.hypot(*_gaps(ours, theirs)) * math.sqrt(ours.elements / max(len(ours.sample), 1))
+
+
+def _gaps(ours: Summary, theirs: Summary | None) -> list[float]:
+    """From zero, where there is no other. Two elements that are not finite count as equal."""
     others = [0.0] * len(ours.sample) if theirs is None else theirs.sample
     pairs = zip(ours.sample, others, strict=False)
-    gaps = [a - b for a, b in pairs if math.isfinite(a) or (theirs and math.isfinite(b))]
-    return math.hypot(*gaps) * math.sqrt(ours.elements / max(len(ours.sample), 1))
+    return [a - b for a, b in pairs if math.isfinite(a) or (theirs and math.isfinite(b))]

@@ -10,6 +10,7 @@ import os
 import random
 import sys
 import types
+import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -66,6 +67,7 @@ def install(folder: Path, updates: int, force_bitwise: bool, may_resume: bool) -
     _Training(writer, updates, force_bitwise).install()
     _Saving(writer, folder, may_resume).install()
     _wrap(Tracker, "__init__", _without_sinks)
+    _wrap(warnings, "formatwarning", _at_scripts_line)
 
 
 def _seed(rank: int) -> None:
@@ -91,6 +93,14 @@ def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
 def _without_sinks(init: Any, tracker: Tracker, /, *args: Any, **kwargs: Any) -> None:
     init(tracker, *args, **kwargs)
     tracker._outlets.clear()
+
+
+def _at_scripts_line(plain: Any, message: Any, kind: Any, file: str, *more: Any) -> Any:
+    """A warning that is meant for the caller's line finds a wrapper's."""
+    if file != __file__:
+        return plain(message, kind, file, *more)
+    file, _, number = _line().rpartition(":")
+    return plain(message, kind, file, int(number))
 
 
 class _Saving:

@@ -12,7 +12,7 @@ from paceline.launching.cores import usable_cores
 from paceline.verification.probes import install
 from paceline.verification.records import Trace
 from paceline.verification.runs import Run, verdict_of
-from tests.harness import run
+from tests.harness import Died, attempt
 from tests.launching.commands import finished, write
 
 SCRIPT = Path(__file__).with_name("train.py")
@@ -23,19 +23,20 @@ def verify(folder, *words, status, options=(), script=SCRIPT):
     return finished(*command, folder=folder, status=status)
 
 
-def judged(parent, word, force_bitwise=True):
+def judged(parent, word, updates, force_bitwise):
     """The same verdict from forked processes, since starting takes most of the command's time."""
 
     def record(world, folder):
         os.chdir(folder)
         sys.argv[1:] = [word]
-        install(folder, 100, force_bitwise, may_resume=False)
+        install(folder, updates, force_bitwise, may_resume=False)
         runpy.run_path(str(SCRIPT))
 
     runs = []
     for count in (1, 2):
         (folder := parent / str(count)).mkdir(parents=True)
-        run(count, record, folder, fresh=True)
+        for outcome in attempt(count, record, folder, fresh=True):
+            assert isinstance(outcome, Died | None), outcome
         runs.append(Run(Trace(folder, count, threads=1), failure=None))
     return verdict_of(*runs)
 
@@ -83,7 +84,9 @@ FAULTS = {
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_it_names_the_cause(tmp_path, fault):
-    status, output = judged(tmp_path, fault)
+    status, output = judged(
+        tmp_path, fault, 4 if fault == "ends early" else 2, force_bitwise=fault != "buffer"
+    )
     assert status == 1
     where = "(at|in the update of|before) step 0" if fault != "ends early" else "at their end"
     assert re.search(f"The runs part {where}.*{FAULTS[fault]}.*", output, re.S), output
@@ -99,9 +102,9 @@ def test_what_has_no_same_bits_gets_a_tolerance(tmp_path):
 
 
 def test_a_tolerance_passes_rounding_and_still_finds_a_fault(tmp_path):
-    status, words = judged(tmp_path / "right", "compressed", force_bitwise=False)
+    status, words = judged(tmp_path / "right", "compressed", 10, force_bitwise=False)
     assert status == 0 and "agree to a tolerance of 0.05" in words
-    status, words = judged(tmp_path / "wrong", "state", force_bitwise=False)
+    status, words = judged(tmp_path / "wrong", "state", 2, force_bitwise=False)
     assert status == 1 and "keeps state" in words
 
 

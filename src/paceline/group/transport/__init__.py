@@ -26,6 +26,7 @@ TRANSPORT_GRACE = 30
 
 _SLICE = timedelta(seconds=1)
 _NEVER = timedelta(days=3650)
+_LARGE_BYTES, _FEW_RANKS = 1 << 18, 4
 _UNUSED_TAG = 0x70616365
 _TORCH_OPS = {"sum": dist.ReduceOp.SUM, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
 
@@ -63,7 +64,7 @@ class Transport(ABC):
 
     @abstractmethod
     def start_all_gather(self, tensor: Tensor, rows: Tensor) -> Wait:
-        """The same into `rows`, which are filled once what it returns has been called."""
+        """The same into `rows`, once what it returns has been called. `tensor` may be its row."""
 
     @abstractmethod
     def start_all_to_all(self, tensor: Tensor) -> Callable[[], Tensor]:
@@ -138,11 +139,14 @@ class TorchTransport(Transport):
         self._start_reduce(tensor, op)()
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> None:
-        options = dist.BroadcastOptions()
-        options.rootRank = source
-        self._wait(self._group.broadcast([as_bytes(tensor)], options))
+        self._start_broadcast(tensor, source)()
 
     def start_all_gather(self, tensor: Tensor, rows: Tensor) -> Wait:
+        if tensor.is_cpu and tensor.nbytes >= _LARGE_BYTES and self.size <= _FEW_RANKS:
+            # gloo's own copies all of it twice. Among few ranks, that outweighs its better route.
+            rows[self.rank].copy_(tensor)
+            waits = list(map(self._start_broadcast, rows, range(self.size)))
+            return lambda: [wait() for wait in waits]
         work = self._group.allgather([list(map(as_bytes, rows))], [as_bytes(tensor)])
         return functools.partial(self._wait, work)
 
@@ -151,11 +155,11 @@ class TorchTransport(Transport):
         options = dist.AllToAllOptions()
         work = self._group.alltoall_base(as_bytes(received), as_bytes(tensor), [], [], options)
 
-        def wait() -> Tensor:
+        def rows() -> Tensor:
             self._wait(work)
             return received.view(self.size, -1)
 
-        return wait
+        return rows
 
     def allocate(self, count: int, dtype: torch.dtype) -> AllReduceBuffer:
         tensor = torch.zeros(count, dtype=dtype, device=self._device)
@@ -169,6 +173,11 @@ class TorchTransport(Transport):
 
     def close(self) -> None:
         self._group = None
+
+    def _start_broadcast(self, tensor: Tensor, source: int) -> Wait:
+        options = dist.BroadcastOptions()
+        options.rootRank = source
+        return functools.partial(self._wait, self._group.broadcast([as_bytes(tensor)], options))
 
     def _start_reduce(self, tensor: Tensor, op: Op) -> Wait:
         options = dist.AllreduceOptions()
