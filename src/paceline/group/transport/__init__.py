@@ -97,7 +97,7 @@ class LoneTransport(Transport):
         pass
 
     def start_all_gather(self, tensor: Tensor, rows: Tensor) -> Wait:
-        rows.copy_(tensor)
+        rows[0].copy_(tensor)
         return _done
 
     def start_all_to_all(self, tensor: Tensor) -> Callable[[], Tensor]:
