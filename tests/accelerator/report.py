@@ -24,6 +24,7 @@ TESTS = {
     "tests/accelerator/test_host_waits.py": "host waits",
     "tests/accelerator/test_late_checks.py": "late checks",
     "tests/accelerator/test_draws.py": "random draws",
+    "tests/engine/test_bitwise.py": "the same bits",
 }
 _GRACE_SECONDS = 10
 

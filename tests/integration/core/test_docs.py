@@ -1,5 +1,6 @@
 """The code in the README and the manual runs, and their links lead somewhere."""
 
+import os
 import re
 import subprocess
 import sys
@@ -9,10 +10,12 @@ import pytest
 import torch
 
 from tests.harness import distributed
+from tests.launching.commands import finished, write
 from tests.reference import assert_same
 
 ROOT = Path(__file__).parents[3]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
 
 def code_of(page):
@@ -26,6 +29,20 @@ def test_the_code_runs_on_two_processes_without_a_warning(page, tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr
     assert "warning" not in done.stderr.lower()
+
+
+def test_the_readmes_first_script_prints_one_checksum(tmp_path):
+    """With the README's own commands, and the threads that each of them gets."""
+    text = PAGES[0].read_text()
+    write(tmp_path / "same.py", re.search(r"^```python\n(.*?)^```", text, re.M | re.S)[1])
+    *runs, check = re.findall(r"^((?:python|paceline) .*same\.py)", text, re.M)
+    printed = [
+        finished(*command.split(), folder=tmp_path, OMP_NUM_THREADS=None, PATH=PATH)
+        for command in (*runs, check)
+    ]
+    assert len(runs) == 3 and len(set(printed[:3])) == 1
+    assert re.fullmatch(r"[0-9a-f]{32}\n", printed[0])
+    assert "agree bit for bit" in printed[3]
 
 
 @distributed(2, 3, fresh=True)
