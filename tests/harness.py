@@ -199,6 +199,8 @@ def _settings_restored(world):
         if (registry := registry_of(comm_of(world))).has_bitwise:
             registry.has_bitwise = False
             torch.use_deterministic_algorithms(False)
+            torch.backends.mha.set_fastpath_enabled(True)
+            torch.set_autocast_cache_enabled(True)
             torch.set_num_threads(1)
             for name, value in dynamo.items():
                 setattr(torch._dynamo.config, name, value)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import numpy as np
-from torch import Generator, Tensor, nn
+from torch import Generator, Tensor, nn, set_num_threads
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.data import DataLoader, Dataset
@@ -85,6 +85,8 @@ class Runner:
             (world,) * 2 if isinstance(world, Group) else (world.world, world.data)
         )
         paceline.seed(self.world, settings.seed)
+        if settings.bitwise:  # Before the subclass builds its model and data.
+            set_num_threads(1)
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_saved = name == "train_loader" or _has_state(value)

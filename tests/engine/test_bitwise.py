@@ -170,7 +170,7 @@ class SharedInput(Trial):
     """Inside a unit and outside, so that FSDP's own node would group the gradients otherwise."""
 
     def loss(self, batch):
-        return self.model(batch, lambda block, x: x.sin() * block(x)).square().mean()
+        return self.model(batch, lambda block, x: block(x) * x.sin()).square().mean()
 
 
 class UnitTwice(Trial):
@@ -182,7 +182,7 @@ class Reentrant(Trial):
     def loss(self, batch):
         def call(block, hidden):
             for _ in range(1 + (block is self.model.blocks[0])):
-                hidden = checkpoint(lambda x: x.sin() * block(x), hidden, use_reentrant=True)
+                hidden = checkpoint(lambda x: block(x) * x.sin(), hidden, use_reentrant=True)
             return hidden
 
         return self.model(batch, call).square().mean()
@@ -234,6 +234,43 @@ class ChannelsLast(Trial):
         return self.model(batch[:, :36].reshape(-1, 4, 3, 3)).square().mean()
 
 
+class PointwiseChannelsLast(ChannelsLast):
+    """torch calls these weights contiguous in either layout."""
+
+    def build(self):
+        layers = nn.Conv2d(4, 19, 1), nn.Conv2d(19, 3, 1)
+        return nn.Sequential(*layers).to(memory_format=torch.channels_last)
+
+
+class HookedAndReentrant(Trial):
+    build = Penalties.build
+
+    def loss(self, batch):
+        value = self.model(batch, lambda block, x: checkpoint(block, x, use_reentrant=True))
+        return 30 * value.square().mean() + self.model.blocks[0].up.weight.square().sum()
+
+
+class OutsideUnderAutocast(Trial):
+    options = {"precision": "bf16"}  # noqa: RUF012
+
+    def loss(self, batch):
+        return super().loss(batch) + F.linear(batch, self.model.blocks[0].up.weight).float().std()
+
+
+class FrozenEncoder(OutsideUnderAutocast):
+    """In eval mode and without gradients, torch has a fused path for it."""
+
+    def build(self):
+        layer = nn.TransformerEncoderLayer(36, 2, 20, batch_first=True)
+        encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+        return nn.Sequential(encoder.eval().requires_grad_(False), nn.Linear(36, 3))
+
+    def loss(self, batch):
+        with torch.no_grad():
+            features = self.model[0](batch[None, :, :36])
+        return self.model[1](features).float().square().mean()
+
+
 class Normed(Trial):
     """One layer runs twice in a microbatch, and the other keeps a plain mean."""
 
@@ -262,7 +299,8 @@ class Recalibrated(Normed):
 TRIALS = [
     *(Large, Overflowing, InBFloat16, Weighted, TwoCalls, FromLists, Unused, SignedZeros),
     *(WithMuon, WithAdafactor, EditedByHand, SharedInput, UnitTwice, Reentrant, ViewOutputs),
-    *(Penalties, Clamped, ChannelsLast, Normed, Recalibrated),
+    *(Penalties, Clamped, ChannelsLast, PointwiseChannelsLast, HookedAndReentrant),
+    *(OutsideUnderAutocast, FrozenEncoder, Normed, Recalibrated),
 ]
 
 
@@ -285,12 +323,12 @@ def test_every_optimizer_of_torchs_that_works_by_element(world, foreach):
 
         def optimize(self):
             pairs = zip(kinds, self.model, strict=True)
-            return [getattr(torch.optim, kind)([one], foreach=foreach) for kind, one in pairs]
+            return [getattr(torch.optim, kind)([one], 0.3, foreach=foreach) for kind, one in pairs]
 
         def loss(self, batch):
             return sum((batch @ weight.T).square().mean() for weight in self.model)
 
-    kinds = ["Adadelta", "Adagrad", "Adam", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop"]
+    kinds = ["Adadelta", "Adagrad", "Adam", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "SGD"]
     assert_as_alone(world, Optimized)
 
 
@@ -395,7 +433,10 @@ def test_a_step_that_fails_on_all_leaves_nothing_behind(world):
 
 @distributed(2)
 def test_the_engine_takes_the_threads_to_one_and_the_script_may_raise_them(world):
-    class Threaded(Large):
+    class Threaded(Large, InBFloat16):
+        def optimize(self):
+            return torch.optim.SGD(self.model.parameters(), 0.3, weight_decay=0.3)
+
         def run(self):
             assert torch.get_num_threads() == 1 and torch.are_deterministic_algorithms_enabled()
             torch.set_num_threads(2)
@@ -466,6 +507,19 @@ def test_reading_ones_own_is_refused(world):
     step = next(iter(paceline.Steps(world, stream, batches_per_step=2, reading="own")))
     with pytest.raises(ValueError, match="each process reads its own share"):
         engine.backward(lambda batch: model(batch).mean(), step)
+
+
+@distributed(1, 2)
+def test_a_write_to_another_engines_buffers_is_refused(world):
+    critic = nn.Sequential(
+        nn.BatchNorm1d(3), nn.utils.parametrizations.spectral_norm(nn.Linear(3, 2))
+    )
+    build(world, critic)
+    engine, batches = build(world, model := Stack()), list(torch.randn(2, 4, WIDTH))
+    with pytest.raises(ValueError, match=r"changes 1\.\S+_u, \S+_v in another engine's model"):
+        engine.backward(lambda batch: critic(model(batch)).mean(), world.split(batches))
+    critic[1].eval()
+    engine.backward(lambda batch: critic(model(batch)).mean(), world.split(batches))
 
 
 @pytest.mark.parametrize("name", ["running", "head.bias"])

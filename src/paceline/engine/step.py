@@ -26,6 +26,7 @@ from paceline.model.replicas import ReplicaSync, warn_of_late_hooks
 from paceline.optim.optimizers import KnownParameters
 from paceline.optim.update import LossScale
 from paceline.parallel.backend import Backend
+from paceline.parallel.bitwise import refusing_writes_to_others
 from paceline.parallel.registry import NO_BATCH, ForwardContext, extend_trace
 from paceline.tensors.determinism import refusal
 from paceline.tensors.device import Number, is_readable, to_device, widest_float
@@ -88,7 +89,7 @@ class TrainStep:
         backend.begin()
         try:
             watching = contextlib.nullcontext() if self.buffers is None else self.buffers.watching()
-            with watching, self._waiting(what), self.generators:
+            with watching, self._waiting(what), self._watching_others(), self.generators:
                 backend.forward_backward(microbatches)
             with comm.tracked(f"the gradient reduction in {what}"):
                 result = self._reduce(what, microbatches, counts)
@@ -110,6 +111,11 @@ class TrainStep:
         if registry.covers(comm):
             return comm.tracked(what)
         return comm.recorder.reopened() if registry.has_sharded else contextlib.nullcontext()
+
+    def _watching_others(self) -> contextlib.AbstractContextManager[None]:
+        if not self.backend.bitwise:
+            return contextlib.nullcontext()
+        return refusing_writes_to_others(self.backend.model, self.backend.registry.models)
 
     def _local_batches(self, step: Any) -> tuple[Sequence[Any], list[int], int | None]:
         """This rank's batches, how many each rank has, and the seed that came with them."""

@@ -103,8 +103,10 @@ class _Bins:
         self._counts = self._counts.index_add(0, powers.clamp(min=1), _halves(signed))
 
     def total(self) -> Exact:
-        rows = enumerate(self._counts.tolist())
-        total = sum(((high << _HALF) + low) << power for power, (high, low) in rows if high or low)
+        counts = self._counts.cpu()
+        powers = counts.any(1).nonzero().flatten()
+        rows = zip(powers.tolist(), counts[powers].tolist(), strict=True)
+        total = sum(((high << _HALF) + low) << power for power, (high, low) in rows)
         if self._format is None:
             return int(total)
         _, digits, exponents = self._format

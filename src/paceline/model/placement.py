@@ -80,8 +80,10 @@ def lay_out_plainly(model: nn.Module) -> None:
                 "Tie them by using one parameter in both places",
             )
     for _, parameter in plain:
-        if not parameter.is_contiguous() or (parameter.is_cpu and parameter.data_ptr() % _LINE):
-            parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
+        # Not `is_contiguous`, which a 1 x 1 convolution's weight is in `channels_last` too.
+        is_plain = parameter.stride() == torch.empty(parameter.shape, device="meta").stride()
+        if not is_plain or (parameter.is_cpu and parameter.data_ptr() % _LINE):
+            parameter.data = parameter.data.new_empty(parameter.shape).copy_(parameter.data)
 
 
 def broadcast_weights(comm: Communicator, model: nn.Module) -> None:

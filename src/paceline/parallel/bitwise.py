@@ -3,16 +3,22 @@
 The sums that keep the bits are in `group/ordered_sum.py`, and in each strategy's `ordered.py`.
 """
 
+import contextlib
 import warnings
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
+from paceline._torch.autograd import version
+from paceline._torch.modules import is_persistent
 from paceline.group import Communicator
 from paceline.group.late_checks import user_level
+from paceline.model.buffers.batch_norm import norm_layers
 from paceline.tensors.determinism import platform_of, refusal
 from paceline.tensors.device import widest_float
+from paceline.tensors.nested import listed
 
 _TOPICS = {"device": "kind of device", "torch": "build of torch", "threads": "number of threads"}
 
@@ -54,6 +60,31 @@ def check_modules(model: nn.Module) -> None:
         else:
             continue
         raise refusal(f"{name or 'the model'} ({type(module).__name__}) {why}", cure)
+
+
+@contextlib.contextmanager
+def refusing_writes_to_others(model: nn.Module, models: Iterable[nn.Module]) -> Iterator[None]:
+    """Put around a step. Of another engine's buffers, only BatchNorm's are brought to agree."""
+    others = [other for other in models if other is not model]
+    kept = set(model.modules() if others else ()).union(*map(norm_layers, others))
+    watched = [
+        (f"{path}.{name}".lstrip("."), module, name, buffer, version(buffer))
+        for other in others
+        for path, module in other.named_modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if module not in kept and is_persistent(module, name)
+    ]
+    yield
+    if keys := [
+        key
+        for key, module, name, buffer, was in watched
+        if getattr(module, name) is not buffer or version(buffer) != was
+    ]:
+        raise refusal(
+            f"the loss changes {listed(keys, str)} in another engine's model, and a process runs "
+            "only its own batches",
+            "Keep that model in eval mode there",
+        )
 
 
 def _differences(ours: dict[str, Any], theirs: dict[str, Any], left: str, right: str) -> str:

@@ -22,6 +22,9 @@ def make_deterministic() -> None:
     torch.use_deterministic_algorithms(True)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     stop_trying_algorithms()
+    # FSDP's hooks keep a model off this path, and a sharded weight is not cached.
+    torch.backends.mha.set_fastpath_enabled(False)
+    torch.set_autocast_cache_enabled(False)
     compile_for_each_shape()
     # Threads cut a sum into as many parts, and a launcher divides the cores among the processes.
     torch.set_num_threads(1)

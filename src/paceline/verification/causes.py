@@ -21,12 +21,16 @@ OWN_READING = _explained(
 )
 STEP_SIZE = _explained(
     "the size of a step follows the number of processes",
-    "give batches_per_step a fixed number. It counts over all processes",
+    "update after a fixed number of batches. batches_per_step counts over all processes",
 )
 SLICED_LIST = _explained(
     "the list of batches is sliced by rank in a way that changes the step",
     "make one list for the whole step, whatever world.size is, and pass world.split(batches), "
     "or use Steps",
+)
+SHAPES = _explained(
+    "the model's sizes follow the number of processes, as a vocabulary that is padded to it does",
+    "give it fixed sizes. No strategy needs the data axis to divide them",
 )
 START = _explained(
     "the model starts from other values, which follow world.size or differ from run to run",

@@ -53,6 +53,8 @@ class Comparison:
         caveat = ""
         for ours in self._few.timeline:
             theirs = self._many.find(type(ours), ours.key)
+            if isinstance(ours, Call) and not theirs and self._has_other_model():
+                return Parting(_where(ours), "the model's shapes differ", causes.SHAPES)
             if theirs and type(ours) in checks and (found := checks[type(ours)](ours, theirs)):
                 return found._replace(cause=found.cause + caveat)  # type: ignore[no-any-return]
             if isinstance(ours, Updated) and self._calls(ours.call)[0].tolerance:
@@ -66,6 +68,11 @@ class Comparison:
                 what = "some processes wait in a collective that others do not make"
                 return Parting(_where(call), what, causes.of_collective(made))
         return None
+
+    def shared_updates(self) -> int:
+        """That both runs made, with the engine that made the most."""
+        shared = [one for one in self._few.all(Updated) if self._many.find(Updated, one.key)]
+        return max((one.number for one in shared), default=0)
 
     def both(self, ours: object, theirs: object) -> str:
         return f"{ours} on {processes(self._few.processes)} and {theirs} on {self._many.processes}"
@@ -93,6 +100,9 @@ class Comparison:
         self._first_calls.setdefault(ours.engine, ours)
         where, batches = _where(ours), _joined(theirs)
         drew = any(call.drew for call in (ours, *theirs))
+        if ours.updates != theirs[0].updates:
+            what = f"the number of updates so far is {self.both(ours.updates, theirs[0].updates)}"
+            return Parting(where, what, causes.STEP_SIZE)
         if ours.total != theirs[0].total:
             what = f"its number of batches is {self.both(ours.total, theirs[0].total)}"
             return Parting(where, what, causes.SLICED_LIST if ours.is_list else causes.STEP_SIZE)
@@ -138,6 +148,9 @@ class Comparison:
 
     def _updated(self, ours: Updated, theirs: Sequence[Updated]) -> Parting | None:
         call = self._calls(ours.call)[0]
+        if call.number != (calls := self._many.find(Call, theirs[0].call)[0].number):
+            what = f"the number of backward calls so far is {self.both(call.number, calls)}"
+            return Parting(f"at update {ours.number}", what, causes.STEP_SIZE)
         where, drew = f"in the update of step {call.step}", any(one.drew for one in (ours, *theirs))
         if name := self._differing("gradients", call, ours, theirs):
             what = f"the gradient of {name} has changed since backward, and differs"
@@ -153,6 +166,11 @@ class Comparison:
         if name := self._differing("weights", call, ours, theirs):
             return Parting(where, f"the weight {name} differs after it", causes.UPDATE)
         return None
+
+    def _has_other_model(self) -> bool:
+        """An engine is known by its shapes, and each run has one that the other lacks."""
+        ours, theirs = ({call.engine for call in one.all(Call)} for one in (self._few, self._many))
+        return bool(ours - theirs and theirs - ours)
 
     def _calls(self, key: Hashable) -> list[Call]:
         return [*self._few.find(Call, key), *self._many.find(Call, key)]

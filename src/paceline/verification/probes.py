@@ -21,6 +21,11 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from paceline.checkpoint import Checkpoints
 from paceline.data import Step, Steps
@@ -30,6 +35,7 @@ from paceline.engine import Engine
 from paceline.engine.step import Microbatch, TrainStep
 from paceline.group import Communicator, Grid, Group, group as groups
 from paceline.group.monitor.flight_recorder import user_line
+from paceline.optim.optimizers import parameters_of
 from paceline.parallel import DDP, FSDP
 from paceline.tensors.rng import derive_seed, global_rng_state
 from paceline.tracking import Tracker
@@ -147,6 +153,9 @@ class _Training:
         self._numbers = itertools.count()
         self._given: Counter[int] = Counter()  # The steps of each loader so far.
         self._call: Hashable = None  # The key of the one under way.
+        self._is_updating = False
+        self._stepping: tuple[Optimizer, Callable[[float], None]] | None = None
+        self._plain_updates = itertools.count()
         self._draws = 0  # Of the global generators, when the script last got control.
 
     def install(self) -> None:
@@ -156,6 +165,8 @@ class _Training:
         _wrap(TrainStep, "backward", self._backward)
         _wrap(Microbatch, "forward", self._forward)
         _wrap(Engine, "step", self._step)
+        register_optimizer_step_pre_hook(self._before_optimizer)
+        register_optimizer_step_post_hook(self._after_optimizer)
         for owner, names in _COLLECTIVES.items():
             for name in names:
                 _wrap(owner, name, self._collective)
@@ -217,6 +228,7 @@ class _Training:
                 key=key,
                 engine=watched.name,
                 number=watched.calls,
+                updates=watched.updates,
                 step=step.index if isinstance(step, Step) else watched.updates,
                 line=_line(),
                 is_list=not isinstance(step, Step),
@@ -261,30 +273,60 @@ class _Training:
         )
 
     def _step(self, step: Any, engine: Engine) -> Any:
-        watched, comm = self._engines[engine._train_step], engine._backend.axes.world
+        self._is_updating = True
+        try:
+            finish = self._begin_update(engine._train_step)
+            update = step(engine)
+        finally:
+            self._is_updating = False
+        finish(float(update.grad_norm))
+        return update
+
+    def _before_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
+        """The script may step an optimizer by itself."""
+        if self._is_updating or self._stepping is not None:
+            return
+        stepped = set(map(id, parameters_of(optimizer)))
+        for train, watched in self._engines.items():
+            if watched.calls and not stepped.isdisjoint(map(id, train.backend.parameters)):
+                self._stepping = optimizer, self._begin_update(train)
+        # Without an Engine nothing would end it, and its checkpoints are not Paceline's.
+        if not self._alike and next(self._plain_updates) == self._updates:
+            self._end(None)
+
+    def _after_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
+        if self._stepping is not None and self._stepping[0] is optimizer:
+            (_optimizer, finish), self._stepping = self._stepping, None
+            finish(0.0)
+
+    def _begin_update(self, train: TrainStep) -> Callable[[float], None]:
+        """What it returns takes the gradient's norm, after the update."""
+        watched, comm = self._engines[train], train.backend.axes.world
         snapshots, drew = watched.snapshots, self._has_drawn(comm)
         gradients, settings = snapshots.gradients(), snapshots.settings()
-        update = step(engine)
-        watched.updates += 1
-        self._write(
-            records.Updated(
-                key=(watched.name, watched.updates),
-                engine=watched.name,
-                number=watched.updates,
-                call=(watched.name, watched.calls),
-                drew=drew | self._has_drawn(comm),
-                gradients=gradients,
-                settings=settings,
-                norm=float(update.grad_norm),
-                weights=snapshots.model()[0],
+
+        def finish(norm: float) -> None:
+            watched.updates += 1
+            self._write(
+                records.Updated(
+                    key=(watched.name, watched.updates),
+                    engine=watched.name,
+                    number=watched.updates,
+                    call=(watched.name, watched.calls),
+                    drew=drew | self._has_drawn(comm),
+                    gradients=gradients,
+                    settings=settings,
+                    norm=norm,
+                    weights=snapshots.model()[0],
+                )
             )
-        )
-        if watched.spans_job:
-            self._updating += [watched] * (watched.updates == 1)
-            least = min(one.updates for one in self._updating)
-            if least >= self._updates or watched.updates >= _MOST_AHEAD * self._updates:
-                self._end(comm)
-        return update
+            if watched.spans_job:
+                self._updating += [watched] * (watched.updates == 1)
+                least = min(one.updates for one in self._updating)
+                if least >= self._updates or watched.updates >= _MOST_AHEAD * self._updates:
+                    self._end(comm)
+
+        return finish
 
     def _collective(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         caller = sys._getframe(2).f_globals.get("__name__", "")
@@ -300,15 +342,17 @@ class _Training:
         before, self._draws = self._draws, _draws(comm)
         return before != self._draws
 
-    def _end(self, world: Communicator) -> None:
+    def _end(self, world: Communicator | None) -> None:
         """Not by an exception: the script's `finally` might save these weights over real ones."""
-        world.context.late_checks.make_all()
+        if world is not None:
+            world.context.late_checks.make_all()
         self._write(records.Stopped(None))
         try:
             for stream in (sys.stdout, sys.stderr):
                 with contextlib.suppress(OSError, ValueError):  # The script may have closed it.
                     stream.flush()
-            world.barrier("the end of paceline verify")
+            if world is not None:
+                world.barrier("the end of paceline verify")
         finally:
             os._exit(0)
 

@@ -70,6 +70,7 @@ class Call(Record):
 
     engine: Hashable
     number: int
+    updates: int  # That its engine has made.
     step: int
     line: str
     is_list: bool

@@ -6,7 +6,6 @@ import functools
 import os
 import signal
 import tempfile
-from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,6 +34,12 @@ class Verdict(NamedTuple):
     words: str
 
 
+_NO_UPDATE = Verdict(
+    Status.FAILED,
+    "The script made no update with a paceline.Engine, so there is nothing to compare.",
+)
+
+
 class Interrupted(Exception):
     def __init__(self, failure: Failure) -> None:
         self.verdict = Verdict(failure.status, str(failure))
@@ -47,8 +52,7 @@ class Run(NamedTuple):
     @property
     def updates(self) -> int:
         """Of the engine that made the most."""
-        engines = Counter(one.engine for one in self.trace.all(Updated))
-        return max(engines.values(), default=0)
+        return max((one.number for one in self.trace.all(Updated)), default=0)
 
 
 @dataclasses.dataclass
@@ -73,12 +77,14 @@ class Verification:
         asks_bitwise = all(engine.asks_bitwise for engine in engines)
         was_forced = self._forces_bitwise and not asks_bitwise
         if many.failure and was_forced:
-            return self._as_written()
+            return self._as_written(many.failure)
         resumed = [one.step for one in many.trace.all(Resumed) if one.step is not None]
         if resumed and not (many.updates or many.failure) and self._may_resume:
             say("It resumed a finished run, so it runs again without its checkpoints.")
             self._may_resume = False
             return self._verdict()
+        if not (many.updates or many.failure):
+            return _NO_UPDATE
         # The promise is for the data axis. Another tensor axis rounds and draws otherwise.
         tensor = max((engine.tensor for engine in engines), default=1)
         if tensor == count and not many.failure:
@@ -90,11 +96,14 @@ class Verification:
         # A script that promises its bits must keep them with the threads that `python` has.
         threads = max(1, usable_cores() // tensor) if engines and asks_bitwise else 1
         few = self._run(1 if tensor == count else tensor, threads)
-        return self._as_written() if few.failure and was_forced else verdict_of(few, many)
+        return (
+            self._as_written(few.failure) if few.failure and was_forced else verdict_of(few, many)
+        )
 
-    def _as_written(self) -> Verdict:
+    def _as_written(self, failure: Failure) -> Verdict:
         """The script may use what `bitwise` refuses. If not, it will show its own error."""
-        say("That did not run with bitwise=True, so it runs again as it is written.")
+        reason = str(failure).splitlines()[-1]
+        say(f"That did not run with bitwise=True, so it runs again as it is written.\n  {reason}")
         self._forces_bitwise = False
         return self._verdict()
 
@@ -144,10 +153,8 @@ def verdict_of(few: Run, many: Run) -> Verdict:
         parting = Parting("at their end", what, causes.OTHER_LENGTH)
     if parting is not None:
         return Verdict(Status.PART, str(parting))
-    if not few.updates:
-        words = "The script made no update with a paceline.Engine, so there is nothing to compare."
-        return Verdict(Status.FAILED, words)
-    updates = min(few.updates, many.updates)
+    if not (updates := comparison.shared_updates()):
+        return _NO_UPDATE
     span = f"{updates} update{'s' * (updates != 1)}"
     if steps := [step for step in resumed[0] if step is not None]:
         span += f" after the checkpoint of step {steps[-1]}"

@@ -1,5 +1,6 @@
 """An engine's weights, gradients and settings, in a form small enough to record at each step."""
 
+import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -64,12 +65,22 @@ class Snapshots:
     def settings(self) -> dict[str, str]:
         """Not `fused` and the like, which Paceline sets."""
         return {
-            f"{name} in group {number} of the {type(optimizer).__name__}": repr(value)
+            f"{name} in group {number} of the {type(optimizer).__name__}": _shown(value)
             for optimizer in self._backend.optimizers
             for number, group in enumerate(optimizer.param_groups)
             for name, value in group.items()
-            if name in optimizer.defaults and type(value) in (int, float, tuple)
+            if name in optimizer.defaults and _is_figure(value)
         }
+
+
+def _is_figure(value: Any) -> bool:
+    if type(value) is Tensor:
+        return value.numel() == 1
+    return isinstance(value, numbers.Real | tuple) and not isinstance(value, bool)
+
+
+def _shown(figure: Any) -> str:
+    return repr(figure if isinstance(figure, tuple) else float(figure))
 
 
 def _summaries(state: Mapping[str, Any]) -> Summaries:

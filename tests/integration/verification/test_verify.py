@@ -78,6 +78,8 @@ FAULTS = {
     "buffer": "the buffer seen differs after backward.*each batch changes it",
     "edited gradient": "gradient of 3.bias has changed since backward",
     "scaled rate": "lr in group 0 of the AdamW is 0.01 on 1 process and 0.02 on 2",
+    "padded": "the model's shapes differ",
+    "scaled accumulation": "number of backward calls so far is 1 on 1 process and 2 on 2",
     "ends early": "number of updates is 2 on 1 process and 3 on 2",
 }
 
@@ -88,7 +90,7 @@ def test_it_names_the_cause(tmp_path, fault):
         tmp_path, fault, 4 if fault == "ends early" else 2, force_bitwise=fault != "buffer"
     )
     assert status == 1
-    where = "(at|in the update of|before) step 0" if fault != "ends early" else "at their end"
+    where = "((at|in the update of|before) step 0|at update 1|at their end)"
     assert re.search(f"The runs part {where}.*{FAULTS[fault]}.*", output, re.S), output
 
 
@@ -126,12 +128,30 @@ def test_a_bitwise_script_must_keep_its_bits_with_pythons_threads(tmp_path):
 )
 def test_a_script_that_fails_gets_its_own_error(tmp_path, word, verdict):
     output = verify(tmp_path, word, status=3)
-    assert output.count('KeyError: "the script\'s own"') == 1 and verdict in output
+    assert (
+        output.count("Traceback") == 1
+        and 'KeyError: "the script\'s own"' in output
+        and verdict in output
+    )
 
 
-def test_a_script_that_does_not_train_is_not_passed(tmp_path):
-    script = write(tmp_path / "idle.py", "print('nothing')")
-    assert "made no update" in verify(tmp_path, script=script, status=3)
+def test_a_script_that_steps_its_optimizer_itself(tmp_path):
+    assert judged(tmp_path, "own update", 3, force_bitwise=True) == (
+        0,
+        "The runs on 1 process and on 2 processes agree bit for bit, for 3 updates.",
+    )
+
+
+def test_a_script_without_an_engine_is_ended_and_not_passed(tmp_path):
+    source = """
+        import torch
+        optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+        for _ in range(100):
+            optimizer.step()
+        torch.save(optimizer.state_dict(), "saved.pt")
+    """
+    assert "made no update" in verify(tmp_path, script=write(tmp_path / "a.py", source), status=3)
+    assert not (tmp_path / "saved.pt").exists()
 
 
 @pytest.mark.parametrize(

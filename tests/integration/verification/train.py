@@ -41,6 +41,8 @@ class Block(nn.Sequential):
 
 
 model = nn.Sequential(Block(), Block(), nn.BatchNorm1d(8), nn.Linear(8, 1))
+if has("padded"):
+    model.spare = nn.Parameter(torch.zeros(world.size))
 model.register_buffer("seen", torch.zeros(8))
 if has("early sum"):  # Threads cut it into other parts.
     model[3].bias.data += torch.randn(1 << 22).sum() / 2048
@@ -51,7 +53,8 @@ strategies = {
     "deepspeed": functools.partial(paceline.DeepSpeed, {"zero_optimization": {"stage": 3}}),
 }
 strategy = next((build for name, build in strategies.items() if has(name)), DDP)()
-optimizer = torch.optim.AdamW(model.parameters(), 0.01 * (world.size if has("scaled rate") else 1))
+rate = np.float64(0.01 * world.size) if has("scaled rate") else 0.01
+optimizer = torch.optim.AdamW(model.parameters(), rate)
 engine = paceline.Engine(layout, model, optimizer, strategy=strategy, bitwise=has("bitwise"))
 loader = DataLoader(Samples(), 4, shuffle=True)
 batches = list(Samples().rows.split(4))[:16]
@@ -96,7 +99,11 @@ try:
             result = engine.backward(loss, given)
             if has("edited gradient"):
                 model[3].bias.grad *= len(step.batches)
-            engine.step()
+            if has("own update"):
+                optimizer.step()
+                optimizer.zero_grad()
+            elif not has("scaled accumulation") or step.index % world.size == world.size - 1:
+                engine.step()
             tracker.log({"loss": result.loss}, step.index)
             checkpoints.save(step.index)
             if step.index == 1 and (has("fails") or (has("fails on 1") and world.rank == 1)):

@@ -7,7 +7,7 @@ whole, and is summed here.
 import contextlib
 import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -73,16 +73,13 @@ class OutsideUses:
             yield
             return
         edges = self._edges_to_read(loss)
-        read = {
-            shard: hooks_of(shard).on_gradient or {} for by in edges.values() for _, shard in by
-        }
-        hidden = {shard: dict(hooks) for shard, hooks in read.items()}
         with contextlib.ExitStack() as stack:
             for node, places in edges.items():
                 stack.enter_context(node.register_hook(functools.partial(_take, places, totals)))
-            for shard, hooks in read.items():  # The script's own are to see only the total.
-                stack.callback(hooks.update, hidden[shard])
-                hooks.clear()
+            for shard in {shard for places in edges.values() for _, shard in places}:
+                hooks = hooks_of(shard).on_gradient or {}  # The script's own, which now get None.
+                stack.callback(hooks.update, dict(hooks))
+                hooks.update({key: functools.partial(_if_any, one) for key, one in hooks.items()})
             yield
         for shard, total in totals.items():
             changed = self._root.on_gradient(shard, True, None, total)
@@ -180,3 +177,7 @@ def _take(
             totals[shard] = totals[shard] + gradient if shard in totals else gradient
             left[place] = None
     return tuple(left)
+
+
+def _if_any(hook: Callable[[Tensor], Any], gradient: Tensor | None) -> Any:
+    return None if gradient is None else hook(gradient)
