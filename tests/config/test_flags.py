@@ -94,7 +94,8 @@ def test_flags_over_short_forms_in_a_file(parse):
         ("--strategy replicated", "strategy: {kind: sharded, sise: 1}", "a.yaml: strategy.sise"),
         ("--strategy.size 0", "strategy: sharded", "strategy (with --strategy.size): size=0"),
         ("--config absent.yaml", None, "absent.yaml"),
-        ("--config b.yaml", "", "--config is given twice"),
+        ("optim.lr=x", None, "--optim.lr: expected float, got 'x'"),
+        ("optim.lrr=1", None, "--optim.lr float"),
     ],
 )
 def test_faults_exit_with_a_message(parse, capsys, line, file, message):
@@ -102,6 +103,53 @@ def test_faults_exit_with_a_message(parse, capsys, line, file, message):
         parse(line, file)
     assert stop.value.code == 2
     assert message in capsys.readouterr().err
+
+
+def test_overrides_are_flags_unless_a_flag_takes_them(parse):
+    line = "optim.lr=3e-4 --shuffle epochs=2 --name a=b widths=[1,2] note=x=1 strategy=sharded"
+    found = parse(f"{line} strategy.sync-each-batch=true epochs=3", "epochs: 9\nkeep: 5")
+    assert found == Settings(
+        name="a=b",
+        epochs=3,
+        shuffle=True,
+        note="x=1",
+        keep=5,
+        widths=[1, 2],
+        optim=Optim(lr=3e-4),
+        strategy=Sharded(sync_each_batch=True),
+    )
+    assert parse("name= keep=null") == Settings(name="", keep=None)
+
+
+def test_later_files_win_key_by_key(tmp_path, capsys):
+    def parsed(*texts, flags=()):
+        argv = list(flags)
+        for name, text in zip(("a.yaml", "b.toml", "c.yaml"), texts, strict=False):
+            (tmp_path / name).write_text(text)
+            argv += (
+                ["--config", tmp_path / name] if name != "b.toml" else [f"config={tmp_path / name}"]
+            )
+        return config.parse(Settings, argv)
+
+    first = """
+        epochs: 4
+        weights: {1: 1, 2: 2}
+        optim: {lr: 1, betas: [0, 0]}
+        average: {decay: 0.5}
+        strategy: {kind: sharded, size: 2, sync_each_batch: true}
+    """
+    second = 'strategy = "replicated"\nweights = {3 = 3}\noptim.lr = 2'
+    assert parsed(first, second, "optim:\naverage: null", flags=["epochs=5"]) == Settings(
+        epochs=5, weights={3: 3}, optim=Optim(2, (0, 0)), strategy=Replicated(sync_each_batch=True)
+    )
+    assert parsed(first, "strategy.size = 3").strategy == Sharded(size=3, sync_each_batch=True)
+    for texts, place in [
+        (("optim: {lr: x}", "optim.betas = [0, 0]"), "a.yaml"),
+        ((first, "optim.lr = 'x'"), "b.toml"),
+    ]:
+        with pytest.raises(SystemExit):
+            parsed(*texts)
+        assert f"{place}: optim.lr: expected float" in capsys.readouterr().err
 
 
 def test_help_lists_every_setting_with_its_text_and_default(parse, capsys):

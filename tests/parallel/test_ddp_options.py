@@ -17,7 +17,7 @@ from paceline.group import OutOfStepError
 from paceline.parallel.ddp.sharded_optimizer import SavedShare, Share
 from tests.conformance import CHECKS, Run, Subject, batches_of, reference
 from tests.harness import distributed, run
-from tests.reference import assert_same, seeded, windows
+from tests.reference import WIDTH, Block, assert_same, seeded, windows
 
 SHARDED = DDP(shard_optimizer=True)
 TINY_BUCKETS = 1e-3
@@ -387,3 +387,21 @@ def test_sums_that_a_failed_backward_began_do_not_reach_the_next(world):
         engine.backward(late_on_one, next(steps))
     engine.backward(lambda x: model(x).mean(), next(steps))
     assert_same(tuple(parameter.grad for parameter in model.parameters()), want)
+
+
+@distributed(1, 2)
+def test_activation_checkpointing_recomputes_each_block_and_changes_nothing(world):
+    def gradients(strategy):
+        layers = (nn.Sequential(Block(), nn.Dropout(0.5), nn.BatchNorm1d(WIDTH)) for _ in range(2))
+        model, runs = seeded(lambda: nn.Sequential(*layers)), []
+        model[0][0].up.register_forward_pre_hook(lambda *_: runs.append(None))
+        engine = paceline.Engine(world, model, strategy=strategy)
+        batch = torch.randn(4, WIDTH, dtype=torch.float64) + world.rank
+        engine.backward(lambda rows: model(rows)[0].sum(), [batch])
+        return len(runs), [one.grad for one in model.parameters()], list(model.buffers())
+
+    (once, *want), (twice, *got) = map(gradients, (DDP(), DDP(activation_checkpointing=True)))
+    assert (once, twice) == (1, 2)
+    assert_same(got, want, 0)
+    with pytest.raises(ValueError, match="repeats no block"):
+        paceline.Engine(world, Block(), strategy=DDP(activation_checkpointing=True))

@@ -7,7 +7,7 @@ import PIL.Image
 import torch
 
 import paceline
-from paceline.tracking import Image, TensorBoard, Tracker
+from paceline.tracking import Histogram, Image, Table, TensorBoard, Tracker
 
 
 def read(folder):
@@ -36,6 +36,21 @@ def test_every_kind_of_value_reads_back(tmp_path):
     found = parse_session_start_info_plugin_data(content).hparams
     assert found["optim.lr"].number_value == 0.5
     assert (found["name"].string_value, found["keep"].string_value) == ("a", "None")
+
+
+def test_tables_and_histograms_read_back(tmp_path):
+    from tensorboard.plugins.text.text_plugin import text_array_to_html
+    from tensorboard.util.tensor_util import make_ndarray
+
+    table = Table({"answer": ["a | *b*\n<i>é</i>", None], "reward": torch.tensor([1, 2])})
+    with Tracker(paceline.init(), TensorBoard(tmp_path)) as tracker:
+        tracker.log({"rollouts": table, "spread": Histogram([0, 1, 1, 4], bins=2)}, 3)
+    events = read(tmp_path)
+    page = text_array_to_html(make_ndarray(events.Tensors("rollouts")[0].tensor_proto), True)
+    cells = map(html.unescape, re.findall("<code>(.*?)\n?</code>", page, re.S))
+    assert list(cells) == ["answer", "reward", "a | *b*\n<i>é</i>", "1", "", "2"]
+    spread = events.Histograms("spread")[0].histogram_value
+    assert (spread.min, spread.bucket_limit, spread.bucket) == (0, [2, 4], [3, 1])
 
 
 def test_a_resumed_run_has_each_step_once(tmp_path):

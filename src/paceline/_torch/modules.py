@@ -28,6 +28,11 @@ def power_iteration_vectors(module: nn.Module) -> list[str]:
     return [f"{hook.name}_{vector}" for hook in hooks for vector in "uv"]
 
 
+def own_reset(module: nn.Module) -> Callable[[], object] | None:
+    """Attention and `Transformer` have theirs under a private name."""
+    return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+
+
 def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
     """What `to` does, without the checks that some libraries add to it."""
     module._apply(convert)

@@ -1,9 +1,14 @@
 """What lies under a tensor."""
 
+from collections.abc import Callable
 from types import ModuleType
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+T = TypeVar("T", bound=Tensor)
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -35,3 +40,24 @@ def parameter_like(parameter: nn.Parameter, data: Tensor) -> nn.Parameter:
 
 def is_bad_fork(device_module: ModuleType) -> bool:
     return bool(device_module._is_in_bad_fork())
+
+
+def without_memory(kind: type[T], like: Tensor, device: torch.device) -> T:
+    """A tensor of a subclass whose `__torch_dispatch__` serves every operator."""
+    return Tensor._make_wrapper_subclass(
+        kind, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+    )
+
+
+def map_operands(kind: type[T], change: Callable[[T], Any], operands: Any) -> Any:
+    return tree_map_only(kind, change, operands)
+
+
+def written_operands(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """Those that an operator changes in place."""
+    written = [
+        args[at] if at < len(args) else kwargs.get(one.name)
+        for at, one in enumerate(op._schema.arguments)
+        if one.alias_info and one.alias_info.is_write
+    ]
+    return tree_leaves(written)

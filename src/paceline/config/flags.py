@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import math
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeVar
@@ -18,12 +20,13 @@ from paceline.extras import require
 T = TypeVar("T")
 
 _FILE = "config"
-_FILE_HELP = "A YAML, JSON or TOML file of these settings. Flags beat it."
+_FILE_HELP = "A YAML, JSON or TOML file of these settings. Later files beat it, and flags beat all."
 
 
 def parse(cls: type[T], argv: Sequence[str] | None = None) -> T:
     """Build the dataclass `cls` from flags (`--optim.lr 3e-4`) laid over `--config FILE`.
 
+    `optim.lr=3e-4` is a flag too. Of several files, each is laid over those before it.
     `argv` defaults to the script's own arguments. Like any command line, this prints and exits:
     with status 0 for `--help`, and with status 2 where a flag or the file does not fit.
     """
@@ -36,8 +39,9 @@ def parse(cls: type[T], argv: Sequence[str] | None = None) -> T:
         raise TypeError(f"{cls.__name__}.{_FILE} clashes with the flag --{_FILE} FILE. Rename it.")
     argv = [str(word) for word in (sys.argv[1:] if argv is None else argv)]
     flags = _flags([cls], (), None, ())
+    paths, argv = _files_and_flags(argv, flags)
     words = _read_command_line(cls, flags, argv)
-    path = words.pop((_FILE,), [None])[0]
+    files: list[tuple[str, Any]] = []
     # `--strategy fsdp` sets the kind alone, and leaves the section's other keys to the file.
     for flag in _walk(flags):
         if len(flag.classes) > 1 and schema.find_kind(flag.classes, words.get(flag.key, [0])[0]):
@@ -45,15 +49,17 @@ def parse(cls: type[T], argv: Sequence[str] | None = None) -> T:
 
     def place(key: Key) -> str:
         flagged = any(key[: len(flag)] == flag for flag in words)
-        if path is None or flagged:
+        if not files or flagged:
             return f"--{key_name(key)}" if key else ""
         inside = [f"--{key_name(flag)}" for flag in words if flag[: len(key)] == key]
+        path = max(reversed(files), key=lambda file: _depth_in(file[1], key))[0]
         return in_file(path, key) + (f" (with {', '.join(inside)})" if inside else "")
 
     try:
-        if sum(word.partition("=")[0] == f"--{_FILE}" for word in argv) > 1:
-            raise ValueError(f"--{_FILE} is given twice. Give one file.")
-        values = {} if path is None else documents.read(path, as_written=True)
+        files += [(path, documents.read(path, as_written=True)) for path in paths]
+        values: dict[Any, Any] = {}
+        for _, later in files:
+            values = _merged(values, later, flags)
         return build(cls, _lay_over(values, flags, words), place)
     except (ValueError, OSError) as error:
         print(shortened(f"error: {error}"), file=sys.stderr)
@@ -124,6 +130,70 @@ def _walk(flags: list[_Flag]) -> Iterator[_Flag]:
     for flag in flags:
         yield flag
         yield from _walk(flag.inner)
+
+
+def _files_and_flags(argv: list[str], flags: list[_Flag]) -> tuple[list[str], list[str]]:
+    """The paths after `--config`, and the other words, with each `key=value` as a flag.
+
+    A word that the flag before it takes as a value stays one, as in `--name a=b`.
+    """
+    by_name = {key_name(flag.key).replace("-", "_"): flag for flag in _walk(flags)}
+    paths, rest, words = [], [], iter(argv)
+    room = 0.0  # How many more values the last flag takes.
+    for word in words:
+        name, equals, value = word.partition("=")
+        if name == f"--{_FILE}" and (path := value if equals else next(words, None)) is not None:
+            paths.append(path)
+            room = 0
+            continue
+        if word.startswith("--"):
+            flag = by_name.get(name[2:].replace("-", "_"))
+            room = 0 if equals or flag is None else _room(flag)
+        elif room:
+            room -= 1
+        elif equals and re.fullmatch(r"[^\W\d][\w.-]*", name):
+            paths += [value] * (name == _FILE)
+            rest += [f"--{word}"] * (name != _FILE)
+            continue
+        rest.append(word)
+    return paths, rest
+
+
+def _room(flag: _Flag) -> float:
+    """For words with a `=`, which are never a bool's."""
+    if any(map(schema.is_collection, flag.options)):
+        return math.inf
+    return int(any(schema.origin(option) not in (bool, type(None)) for option in flag.options))
+
+
+def _merged(earlier: Any, later: Mapping[Any, Any], flags: list[_Flag]) -> dict[Any, Any]:
+    """Sections merge key by key. Any other value, a dict too, replaces the earlier one whole."""
+    values = {**earlier, **later}
+    for flag in flags:
+        name = flag.key[-1]
+        if not (flag.inner and name in earlier and name in later):
+            continue
+        old, new = (_as_section(flag, one[name]) for one in (earlier, later))
+        if old is not None and new is not None:
+            old = _with_kind(flag, old, new[KIND]) if len(flag.classes) > 1 and KIND in new else old
+            values[name] = _merged(old, new, flag.inner)
+    return values
+
+
+def _as_section(flag: _Flag, value: Any) -> Mapping[Any, Any] | None:
+    if len(flag.classes) > 1 and schema.find_kind(flag.classes, value):
+        return {KIND: value}
+    is_heading = isinstance(value, Unquoted) and not value and type(None) not in flag.options
+    return {} if is_heading else value if isinstance(value, Mapping) else None
+
+
+def _depth_in(values: Any, key: Key) -> int:
+    """How many of the key's parts a file has."""
+    for depth, name in enumerate(key):
+        if not isinstance(values, Mapping) or name not in values:
+            return depth
+        values = values[name]
+    return len(key)
 
 
 def _read_command_line(cls: Any, flags: list[_Flag], argv: list[str]) -> dict[Key, list[str]]:

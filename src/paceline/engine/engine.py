@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from paceline._torch.compile import plain_key
 from paceline.data import Step, Steps
 from paceline.data.progress import Saved, has_others
-from paceline.data.sharder import BatchSharder
+from paceline.data.sharder import BatchSharder, checked_count
 from paceline.data.source import Epoch, Reading
 from paceline.engine.input_check import InputCheck
 from paceline.engine.loss import Loss, Result
@@ -26,6 +27,7 @@ from paceline.engine.thawing import Thawing
 from paceline.group import Communicator, Grid, Group
 from paceline.group.group import group_of
 from paceline.model.buffers import PredictWrites
+from paceline.model.initialization import ModelShards, initialize
 from paceline.model.loading import Unmatched
 from paceline.model.precision import Precision
 from paceline.optim.update import LossScale, Update, Updater, check_clip_norm, check_schedulers
@@ -33,6 +35,7 @@ from paceline.parallel import DDP, Strategy, start_backend
 from paceline.parallel.backend import Axes, Setup
 from paceline.tensors.determinism import one_thread
 from paceline.tensors.device import Number
+from paceline.tensors.rng import checked_seed, derive_seed
 
 B = TypeVar("B")
 T = TypeVar("T")
@@ -53,6 +56,7 @@ class Engine:
         compile: use `torch.compile`, block by block where the model repeats.
         bitwise: give the same bits on any number of processes. For the whole process, it turns on
             torch's deterministic kernels and sets the CPU's threads to one.
+        seed: gives this engine draws of its own, where another has a model of the same shapes.
     """
 
     def __init__(
@@ -67,10 +71,12 @@ class Engine:
         clip_norm: float | None = None,
         compile: bool = False,
         bitwise: bool = False,
+        seed: int | None = None,
     ) -> None:
         optimizers, schedulers = _as_list(optimizer), _as_list(scheduler)
         check_schedulers(schedulers, optimizers)
         check_clip_norm(clip_norm)
+        seed = None if seed is None else checked_seed(seed)
         if clip_norm is not None and not optimizers:
             raise ValueError(f"clip_norm={clip_norm}, but there is no optimizer. Leave it out.")
         setup = Setup(
@@ -85,8 +91,9 @@ class Engine:
         )
         setup.axes.world.context.late_checks.make_all()  # Or a sweep would pile them up.
         self._backend = backend = start_backend(strategy, setup)
-        seed = setup.axes.world.broadcast("Engine", torch.initial_seed())
-        self._rng = rng = RNGTracker(seed, model, backend.state.shapes())
+        chosen = (torch.initial_seed(), False) if seed is None else (seed, True)
+        agreed, is_own = setup.axes.world.broadcast("Engine", chosen)
+        self._rng = rng = RNGTracker(agreed, is_own, model, backend.state.shapes())
         scale = LossScale(backend.device) if precision == "fp16" else None
         self._input_check = InputCheck(setup.axes.tensor, setup.axes.data)
         self._train_step = TrainStep(backend, rng, scale)
@@ -100,23 +107,35 @@ class Engine:
         self._last_weight: Number = 1.0
 
     def backward(
-        self, loss_fn: Callable[[B], Tensor | Loss], step: Step[B] | Sequence[B]
+        self,
+        loss_fn: Callable[[B], Any],
+        step: Step[B] | Sequence[B],
+        *,
+        step_loss: Callable[[list[Any]], Tensor | Loss] | None = None,
     ) -> Result:
         """Add the gradient of the weighted mean loss over the whole step to this model's.
 
         `loss_fn` gets each of this process's batches, on the device and under autocast. Afterwards
         each `.grad` is reduced and unscaled. `step` may be a plain list of this process's batches.
+
+        With `step_loss`, `loss_fn` returns tensors instead, and runs twice on each batch.
+        `step_loss` gets those of all the step's batches, in order, and returns the step's loss.
         """
         if not callable(loss_fn):
             raise TypeError(
                 f"backward takes a function of a batch, not a {type(loss_fn).__name__}. "
                 "Write engine.backward(lambda batch: loss_of(batch), step)."
             )
+        if step_loss is not None and not callable(step_loss):
+            raise TypeError(
+                f"step_loss is a {type(step_loss).__name__}. Pass a function of the list of all "
+                "the step's outputs."
+            )
         self._backend.state.meta_init.check()
         self._input_check.check(step)
         self._thawing.before_backward()
         with self._step_work.backward(step) as notice:
-            result = self._train_step.backward(loss_fn, step)
+            result = self._train_step.backward(loss_fn, step, step_loss)
         self._has_gradients, self._last_weight = True, result._weight
         self._warn(notice)
         return result
@@ -141,21 +160,56 @@ class Engine:
         return update
 
     def predict(
-        self, fn: Callable[[B], T], loader: Iterable[B], *, reading: Reading = "all"
+        self,
+        fn: Callable[[B], T],
+        loader: Iterable[B],
+        *,
+        reading: Reading = "all",
+        seed: int | None = None,
+        start: int = 0,
     ) -> Generator[T, None, None]:
         """`fn(batch)` for each of this process's batches, in eval mode and without gradients.
 
         Processes get different numbers of them, so gather once, after the loop.
+
+        Args:
+            seed: with one, the draws depend only on it and on the batch's place in the loader.
+            start: how many of the loader's batches to pass over, as when resuming.
         """
-        backend = self._backend
+        backend, start = self._backend, checked_count("start", start, least=0)
+        seed = None if seed is None else derive_seed(checked_seed(seed), "predict")
         self._check_readable()
         sharder = BatchSharder("predict", group_of(backend.axes.data), loader, reading)
         self._step_work.notes()
-        seed, loop = self._rng.next_predict(), backend.axes.data.begin_loop()
+        seed = self._rng.next_predict() if seed is None else seed
+        loop = backend.axes.data.begin_loop()
         self._train_step.replicas.hold()
         writes = PredictWrites(self._train_step.buffers)
         sharder.expect_pass(Epoch(seed, None))
-        return predictions(backend, fn, sharder, seed, loop, writes)
+        return predictions(backend, fn, sharder, seed, start, loop, writes)
+
+    def init_weights(self, fn: Callable[[nn.Module], object] | None = None) -> None:
+        """Give first values to whatever is still unfilled in a model from the meta device.
+
+        `fn(module)` fills a module in place, as for `Module.apply`. What it leaves, and all without
+        it, comes from transformers' own rule or `reset_parameters()`. Every process calls it.
+        """
+        if fn is not None and not callable(fn):
+            raise TypeError(
+                f"init_weights takes a function of a module, not a {type(fn).__name__}. "
+                "For a file, use load_weights."
+            )
+        backend, state = self._backend, self._backend.state
+        backend.axes.world.barrier("init_weights")
+        if not state.meta_init.keys:
+            return
+        targets = state.model_state()
+        shards = ModelShards(targets, state.whole, state.meta_init.dtypes, backend.device)
+        with backend.axes.world.tracked("init_weights"):
+            unfilled = list(map(plain_key, state.meta_init.keys))
+            initialize(backend.model, shards, unfilled, fn, self._rng.for_weights())
+        state.load_model_state(targets)
+        state.meta_init.filled()
 
     def weights(self) -> dict[str, Any]:
         """A CPU copy of the whole state dict on the main process, and `{}` on the others."""

@@ -1,18 +1,21 @@
 """What a loss function returns, how much its batch weighs, and what a step makes of them."""
 
 import math
+import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from paceline.data.source import length_of
-from paceline.tensors.device import Number, is_readable, scalar_tensor, widest_float
+from paceline.tensors.device import Number, is_readable, scalar_number, scalar_tensor, widest_float
 from paceline.tensors.nested import map_tensors, named_fields
+from paceline.tensors.sharded import plain_if_replicated
 
+MOST_METRICS = 64
 WEIGHT_RULE = (
     "a batch's weight is one finite number, 0 or more, such as the number of samples or tokens "
     "that its loss is the mean of."
@@ -26,11 +29,19 @@ class Loss:
     Attributes:
         weight: say the number of scored tokens; by default the batch's number of samples.
         output: anything, to be found in `Result.outputs`.
+        metrics: other means over the batch, by name, for `Result.metrics`.
     """
 
     value: Tensor
     weight: float | Tensor | None = None
     output: Any = None
+    metrics: Mapping[str, float | Tensor] | None = None
+
+    if not TYPE_CHECKING:  # Or any attribute would pass for one.
+
+        def __getattr__(self, name):
+            if name != "metrics":  # A pickle of the first release has none.
+                raise AttributeError(f"A Loss has no attribute {name!r}.")
 
 
 class Result:
@@ -40,9 +51,12 @@ class Result:
         outputs: the `Loss.output`s of this process's batches, detached.
     """
 
-    __slots__ = ("_loss", "_weight", "outputs")
+    __slots__ = ("_loss", "_metrics", "_weight", "outputs")
 
-    def __init__(self, loss: Number, weight: Number, outputs: list[Any]) -> None:
+    def __init__(
+        self, loss: Number, weight: Number, outputs: list[Any], metrics: dict[str, Number]
+    ) -> None:
+        self._metrics = metrics
         self._loss = loss
         self._weight = weight
         self.outputs = outputs
@@ -56,6 +70,12 @@ class Result:
     def weight(self) -> float:
         """The total over the whole step."""
         return float(self._weight)
+
+    @property
+    def metrics(self) -> dict[str, Tensor]:
+        """Each of `Loss.metrics` over the whole step, weighted as the loss is."""
+        found: dict[str, Number] = getattr(self, "_metrics", {})  # An old pickle has none.
+        return {name: scalar_tensor(value) for name, value in found.items()}
 
     def __repr__(self) -> str:
         return f"Result(loss={float(self._loss):g}, weight={self.weight:g})"
@@ -96,6 +116,33 @@ def read_loss(returned: Any, batch: Any) -> tuple[Tensor, Number, Any]:
             "detached or computed under no_grad; for a batch to ignore, give it weight=0."
         )
     return value, weight, None if output is None else map_tensors(_detached, output)
+
+
+def read_metrics(returned: Any) -> dict[str, Number]:
+    """By name, in sorted order."""
+    given = returned.metrics if isinstance(returned, Loss) else None
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        raise TypeError(f"metrics is a {type(given).__name__}. Pass a dict of numbers by name.")
+    if len(given) > MOST_METRICS:
+        raise ValueError(
+            f"The loss has {len(given)} metrics, and may have {MOST_METRICS}. Return the others "
+            "as its output."
+        )
+    found: dict[str, Number] = {}
+    for name, value in sorted(given.items()):
+        if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
+            found[name] = scalar_number(plain_if_replicated(value.detach()))
+        elif isinstance(value, numbers.Real | np.bool_):
+            found[name] = float(value)
+        else:
+            shape = f" of shape {tuple(value.shape)}" if hasattr(value, "shape") else ""
+            raise TypeError(
+                f"The metric {name!r} is a {type(value).__name__}{shape}, but must be one real "
+                "number. Give its mean over the batch."
+            )
+    return found
 
 
 def _is_unread_number(given: Tensor) -> bool:

@@ -22,6 +22,7 @@ def predictions(
     function: Callable[[Any], Any],
     sharder: BatchSharder,
     seed: int,
+    start: int,
     loop: int,
     writes: PredictWrites,
 ) -> Generator[Any, None, None]:
@@ -29,7 +30,7 @@ def predictions(
     comm, forward = backend.axes.data, functools.partial(backend.forward, function)
     lockstep = backend.registry.needs_lockstep(comm)
     generators, evaluating = Generators(), _EvalMode(backend.model)
-    position, trace = comm.rank, 0
+    position, trace = start + comm.rank, 0
     for found in sharder.one_per_rank(Epoch(seed, None), lockstep=lockstep):
         for index in range(max(found.counts) if lockstep else len(found.batches)):
             is_real = index < len(found.batches)

@@ -17,8 +17,9 @@ import torch
 from torch import Tensor
 
 from paceline.data import Step
-from paceline.engine.loss import Result, checked_weight, read_loss
+from paceline.engine.loss import Result, checked_weight, read_loss, read_metrics
 from paceline.engine.rng_tracker import RNGTracker
+from paceline.engine.step_loss import StepLoss
 from paceline.engine.step_stats import StepStats
 from paceline.group import OutOfStepError
 from paceline.model.buffers import BufferSync
@@ -29,9 +30,10 @@ from paceline.parallel.backend import Backend
 from paceline.parallel.bitwise import refusing_writes_to_others
 from paceline.parallel.registry import NO_BATCH, ForwardContext, extend_trace
 from paceline.tensors.determinism import refusal
-from paceline.tensors.device import Number, is_readable, to_device, widest_float
+from paceline.tensors.device import Number, scalar_number, to_device
 from paceline.tensors.rng import Generators, derive_seed
 
+_METRICS_RULE = "Give every batch of a step the same names, even one of weight 0."
 _UNITS_RULE = (
     "In training, all processes must run a sharded model's units in one order. Where a batch "
     "chooses between modules, make the module around them the unit, with FSDP(units=...)."
@@ -46,6 +48,7 @@ class LocalBatch(NamedTuple):
     counts: list[int]  # How many microbatches each rank of the data axis has.
     seed: int
     lockstep: bool  # Whether idle ranks may have to run a sharded model.
+    step_loss: StepLoss | None  # If there is one, `loss_fn` returns its inputs.
 
 
 class TrainStep:
@@ -77,33 +80,67 @@ class TrainStep:
     def loss_scale(self) -> Number:
         return 1.0 if self._loss_scale is None else self._loss_scale.value
 
-    def backward(self, loss_fn: Callable[[Any], Any], step: Step[Any] | Sequence[Any]) -> Result:
+    def backward(
+        self,
+        loss_fn: Callable[[Any], Any],
+        step: Step[Any] | Sequence[Any],
+        whole: Callable[[list[Any]], Any] | None,
+    ) -> Result:
         backend, comm = self.backend, self.backend.comm
         what = f"backward of step {step.index}" if isinstance(step, Step) else "backward"
         self._known.check()
         batches, counts, seed = self._local_batches(step)
         lockstep = min(counts) < max(counts) and backend.registry.needs_lockstep(self.data)
-        local = LocalBatch(loss_fn, batches, counts, self._rng.next_backward(seed), lockstep)
+        seed = self._rng.next_backward(seed)
+        step_loss = None if whole is None else StepLoss(backend, loss_fn, whole, counts, seed)
+        local = LocalBatch(loss_fn, batches, counts, seed, lockstep, step_loss)
         microbatches = [Microbatch(self, local, index) for index in range(max(counts))]
         self.replicas.begin()
         backend.begin()
         try:
+            if step_loss is not None:
+                self._prepare(what, step_loss, microbatches)
             watching = contextlib.nullcontext() if self.buffers is None else self.buffers.watching()
             with watching, self._waiting(what), self._watching_others(), self.generators:
                 backend.forward_backward(microbatches)
             with comm.tracked(f"the gradient reduction in {what}"):
                 result = self._reduce(what, microbatches, counts)
             self.replicas.end(counts)
-            return result
+            return result if step_loss is None else step_loss.result()
         except BaseException as error:
             if isinstance(error, OutOfStepError) and "sharded unit" in str(error):
                 error.add_note(_UNITS_RULE)
+            if isinstance(error, OutOfStepError) and "with the metrics" in str(error):
+                error.add_note(_METRICS_RULE)
             try:
                 for microbatch in microbatches:
                     microbatch.context.close()
             finally:
                 backend.abandon()
             raise
+
+    def _prepare(self, what: str, step_loss: StepLoss, microbatches: list["Microbatch"]) -> None:
+        if self.buffers is not None:
+            self.buffers.settle()  # Or what `predict` wrote would be mixed with these passes'.
+        passes = (one.run_ahead(step_loss.detached_outputs) for one in microbatches)
+        with self._waiting(what), self.generators:
+            step_loss.prepare((one for one in passes if one is not None), self.loss_scale)
+
+    def _metric_names(self, microbatches: list["Microbatch"], counts: list[int]) -> list[str]:
+        """A rank without any batch is told them. The others compare theirs by the step's hash."""
+        first, *others = [list(one.metrics) for one in microbatches[: counts[self.data.rank]]] or [
+            []
+        ]
+        for names in others:
+            if names != first:
+                raise ValueError(
+                    f"One batch has the metrics {first}, and one {names}. {_METRICS_RULE}"
+                )
+        if all(counts):
+            return first
+        busy = next(rank for rank, count in enumerate(counts) if count)
+        told: list[str] = self.data.broadcast("the names of the step's metrics", first, busy)
+        return first if counts[self.data.rank] else told
 
     def _waiting(self, what: str) -> contextlib.AbstractContextManager[object]:
         """Only a sharded model makes a rank wait before the gradients are summed."""
@@ -152,16 +189,19 @@ class TrainStep:
     def _reduce(self, what: str, microbatches: list["Microbatch"], counts: list[int]) -> Result:
         backend, buffers = self.backend, self.buffers
         backend.wait()
-        losses = self.stats.terms([one.weighted_loss for one in microbatches], counts)
-        weights = self.stats.terms([one.weight for one in microbatches], counts)
+        names = self._metric_names(microbatches, counts)
+        rows = [[one.weight, one.weighted_loss, *one.weighted(names)] for one in microbatches]
+        columns = [self.stats.terms(list(column), counts) for column in zip(*rows, strict=True)]
         # The ranks compare a hash of `what`, so it names all that must be alike on them.
         what += f" (the engine's call {self._rng.backward_calls})"
         if traces := [one.context.trace for one in microbatches if one.context.trace]:
             what += f" through the sharded units {functools.reduce(extend_trace, traces):x}"
+        if names:
+            what += f" with the metrics {', '.join(names)}"
         changes = "" if buffers is None else buffers.changes()
         writes = None if buffers is None else buffers.evidence()
-        loss, weight, used = self.stats.all_reduce(
-            what + changes, losses, weights, backend.used() + backend.flags(), writes
+        (weight, loss, *sums), used = self.stats.all_reduce(
+            what + changes, columns, backend.used() + backend.flags(), writes
         )
         if changes:  # NCCL does not notice messages of different sizes.
             self.stats.check_now()
@@ -170,7 +210,8 @@ class TrainStep:
         if buffers is not None:
             buffers.agree(counts, writes)
         outputs = [one.output for one in microbatches if one.output is not None]
-        return Result(loss / total, weight, outputs)
+        metrics = {name: one / total for name, one in zip(names, sums, strict=True)}
+        return Result(loss / total, weight, outputs, metrics)
 
 
 class Microbatch:
@@ -179,6 +220,7 @@ class Microbatch:
     def __init__(self, step: TrainStep, local: LocalBatch, index: int) -> None:
         self.weight: Number = 0.0
         self.weighted_loss: Number = 0.0
+        self.metrics: dict[str, Number] = {}
         self.output: Any = None
         self._step = step
         self._local = local
@@ -206,12 +248,24 @@ class Microbatch:
             self._loss = getattr(returned, "value", returned)
         else:
             self._loss, self.weight, output = read_loss(returned, context.batch)
-            self.output = context.unshared(output)
+            self.output, self.metrics = context.unshared(output), read_metrics(returned)
         if step.expected_weight is None:
             # From the run's first batch that has weight, which is the same on any number of ranks.
             weights = step.data.all_gather("the first backward", checked_weight(self.weight))
             first = next(filter(None, weights), None)
             step.expected_weight = first and first * sum(local.counts)
+
+    def run_ahead(self, function: Callable[[Any], Any]) -> Any:
+        """With the draws that `forward` will have, and no trace. None on an idle rank."""
+        try:
+            returned = self._call(function)
+            return None if self.context.is_idle else returned
+        finally:
+            self.context.close()
+            self.context = self._new_context()
+
+    def weighted(self, names: list[str]) -> list[Number]:
+        return [_times(self.metrics.get(name, 0.0), self.weight) for name in names]
 
     def _new_context(self) -> ForwardContext:
         local, index = self._local, self._index
@@ -225,10 +279,16 @@ class Microbatch:
         step, local = self._step, self._local
         if step.buffers is not None:
             step.buffers.start(None if self.context.is_idle else self._index)
+        if local.step_loss is None:
+            return self._call(local.loss_fn)
+        return self._call(functools.partial(local.step_loss.microbatch_loss, self._index))
+
+    def _call(self, function: Callable[[Any], Any]) -> Any:
+        step, local = self._step, self._local
         # Draws follow the position in the global batch, whichever rank has it.
         position = self._index * step.data.size + step.data.rank
         step.generators.seed(derive_seed(local.seed, position))
-        return self.context.run(functools.partial(step.backend.forward, local.loss_fn))
+        return self.context.run(functools.partial(step.backend.forward, function))
 
     def _probe(self, buffers: BufferSync) -> Any:
         """Where the function begins to change a weight, all take rank 0's model and run again.
@@ -259,12 +319,12 @@ class Microbatch:
             weight = self.weight
             factor = weight / (step.expected_weight or 1.0) * step.loss_scale
             if isinstance(weight, Tensor):  # Only the device knows whether the batch counts.
-                with backend.masking(is_empty := weight == 0):
+                with backend.masking(weight == 0):
                     backend.backward(loss, factor, sync=sync)
-                self.weighted_loss = (_number(loss) * weight).masked_fill_(is_empty, 0)
+                self.weighted_loss = _times(scalar_number(loss), weight)
             elif weight:
                 backend.backward(loss, factor, sync=sync)
-                self.weighted_loss = _number(loss) * weight
+                self.weighted_loss = scalar_number(loss) * weight
             elif loss is not None and (self.context.sharded or self.context.reads_shards):
                 backend.dummy_backward(loss, sync=sync)
             else:
@@ -272,7 +332,8 @@ class Microbatch:
         self.context.close()
 
 
-def _number(loss: Tensor) -> Number:
-    if is_readable(loss):
-        return float(loss.item())
-    return loss.detach().to(widest_float(loss.device))
+def _times(mean: Number, weight: Number) -> Number:
+    """Weight 0 gives 0, even where the mean is NaN."""
+    if isinstance(weight, Tensor):
+        return (mean * weight).masked_fill_(weight == 0, 0)
+    return mean * weight if weight else 0.0

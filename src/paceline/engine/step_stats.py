@@ -1,6 +1,7 @@
 """The few numbers that are summed beside the gradients."""
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from paceline.engine.loss import WEIGHT_RULE
+from paceline.engine.loss import MOST_METRICS, WEIGHT_RULE
 from paceline.group import Communicator, OutOfStepError
 from paceline.group.ordered_sum import count_positions
 from paceline.group.subgroups import background_comm
@@ -18,12 +19,13 @@ from paceline.tensors.device import Number, to_device
 from paceline.tensors.rng import derive_seed
 
 _SIGNATURES = 1 << 18  # Their squares add up exactly in float64, over 100,000 ranks.
+_COLUMNS = 2 + MOST_METRICS  # With the weight and the loss.
 
 Flags = Callable[[], list[bool]]
 
 
 class StepStats:
-    """One all-reduce adds a step's weights and losses.
+    """One all-reduce adds a step's weights, losses and metrics.
 
     It includes a hash of what each rank takes this step to be, so that check costs no message. An
     accelerator makes the check itself: where it fails, the weight becomes NaN, and so no update is
@@ -52,32 +54,28 @@ class StepStats:
         return places
 
     def all_reduce(
-        self,
-        what: str,
-        losses: list[Number],
-        weights: list[Number],
-        flags: list[bool],
-        more: Tensor | None,
-    ) -> tuple[Number, Number, Flags]:
-        """The total loss and weight of all ranks' `terms`, and the flags that any of them has set.
+        self, what: str, columns: list[list[Number]], flags: list[bool], more: Tensor | None
+    ) -> tuple[list[Number], Flags]:
+        """Each column's total over all ranks' `terms`, and the flags that any rank has set.
 
-        All must give the same `what`. `more` is summed too.
+        The first column is the weights. All must give the same `what`. `more` is summed too.
         """
-        comm, count = self._comm, len(weights)
+        comm, count = self._comm, len(columns[0])
         if comm.size == 1 and not self._bitwise:
-            if isinstance(weights[0], Tensor):
+            if isinstance(weight := columns[0][0], Tensor):
                 comm.context.late_checks.put_off(
-                    self, weights[0], functools.partial(_check_weight, what)
+                    self, weight, functools.partial(_check_weight, what)
                 )
-            return losses[0], weights[0], lambda: flags
+            return [column[0] for column in columns], lambda: flags
         signature = derive_seed(what) % _SIGNATURES + 1
-        numbers = [signature, signature**2, *weights, *losses]
+        # Always of one length, so that ranks with other metrics get to compare their signatures.
+        spare = [0.0] * (count * (_COLUMNS - len(columns)))
+        numbers = [signature, signature**2, *itertools.chain(*columns), *spare]
         if comm.device.type == "cpu":
             stats = torch.tensor([*numbers, *flags], dtype=torch.float64, device="cpu")
-            stats = _with_totals(self._summed(stats, more), count)
-            total, squares, weight, loss, *counts = stats.tolist()
-            self._check(what, signature, [total, squares, weight])
-            return loss, weight, lambda: [count > 0 for count in counts]
+            sums = _with_totals(self._summed(stats, more), count).tolist()
+            self._check(what, signature, sums[:3])
+            return sums[2 : 2 + len(columns)], lambda: [one > 0 for one in sums[2 + _COLUMNS :]]
         anywhere = self._host_flags.start(flags)
         stats = _on_device(numbers, comm.device)
         if_alike = stats[:2] * comm.size
@@ -85,7 +83,8 @@ class StepStats:
         comm.context.late_checks.put_off(
             self, stats[:3], functools.partial(self._check, what, signature)
         )
-        return stats[3], torch.where((stats[:2] == if_alike).all(), stats[2], math.nan), anywhere
+        weight = torch.where((stats[:2] == if_alike).all(), stats[2], math.nan)
+        return [weight, *stats[3 : 2 + len(columns)].unbind()], anywhere
 
     def check_now(self) -> None:
         """Make the check that the last `all_reduce` put off, which waits for the device."""
@@ -134,11 +133,11 @@ class _HostFlags:
 
 
 def _with_totals(stats: Tensor, count: int) -> Tensor:
-    """After the two signatures, `count` weights and as many losses become one of each."""
+    """After the two signatures, each column of `count` numbers becomes one."""
     if count == 1:
         return stats
-    end = 2 + 2 * count
-    return torch.cat([stats[:2], stats[2:end].view(2, count).sum(1), stats[end:]])
+    end = 2 + _COLUMNS * count
+    return torch.cat([stats[:2], stats[2:end].view(_COLUMNS, count).sum(1), stats[end:]])
 
 
 def _on_device(numbers: list[Number], device: torch.device) -> Tensor:

@@ -11,11 +11,11 @@ from paceline.model.blocks import transformers_models
 from paceline.model.placement import persistent_buffers
 
 
-def check_recomputable(model: nn.Module, units: list[nn.Module]) -> None:
+def check_recomputable(model: nn.Module, units: list[nn.Module], cure: str) -> None:
     if not (units or _recomputing_by_themselves(model)):
         raise ValueError(
             f"activation_checkpointing=True, but this {type(model).__name__} repeats no block. "
-            "Name the modules to recompute in `units`."
+            + cure
         )
 
 

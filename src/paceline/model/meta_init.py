@@ -26,6 +26,7 @@ class MetaInit:
             *model.named_buffers(remove_duplicate=False),
         ]
         self.keys = [key for key, tensor in tensors if tensor.is_meta]
+        self.dtypes = {plain_key(key): tensor.dtype for key, tensor in tensors if tensor.is_meta}
         self._hooks: list[Any] = []
 
     def watch(self) -> None:
@@ -50,8 +51,8 @@ def _refuse(keys: list[str], *hook_arguments: Any) -> None:
     if keys:
         raise RuntimeError(
             f"The model was built on the meta device, and nothing has filled {listed(keys, str)}. "
-            "First call engine.load_weights(path), or load a checkpoint. A part that no file "
-            "holds, such as a new head, must be built on a real device."
+            "First call engine.load_weights(path), load a checkpoint, or draw what no file holds "
+            "with engine.init_weights()."
         )
 
 
@@ -92,11 +93,16 @@ def compute_unsaved(model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
     _compute_below(model, "", None)
 
 
+def transformers_rule(module: Any) -> Callable[[nn.Module], Any] | None:
+    """By which a model of that library initialises each module inside it."""
+    is_theirs = hasattr(type(module), "_init_weights") and hasattr(module, "base_model_prefix")
+    return module._init_weights if is_theirs else None
+
+
 def _compute_below(
     module: nn.Module, prefix: str, initialise: Callable[[nn.Module], Any] | None
 ) -> None:
-    if hasattr(type(module), "_init_weights") and hasattr(module, "base_model_prefix"):
-        initialise = module._init_weights  # type: ignore[assignment]  # As transformers does it.
+    initialise = transformers_rule(module) or initialise
     buffers = [
         name
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)

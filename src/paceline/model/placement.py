@@ -104,6 +104,25 @@ def broadcast_batch(comm: Communicator, what: str, batch: Any, source: int) -> A
 
 
 @torch.no_grad()
+def all_gather_batches(comm: Communicator, what: str, batches: list[Any]) -> list[list[Any]]:
+    """Every member's, by rank. Their tensors go from device to device too."""
+    if comm.size == 1:
+        return [batches]
+    packed, mine = without_tensors(batches)
+    found = [with_empty_tensors(one, comm.device) for one in comm.all_gather(what, packed)]
+    if longest := max(sum(one.nbytes for one in tensors) for _, tensors in found):
+        parts = [as_bytes(tensor.contiguous()) for tensor in mine]
+        rest = torch.zeros(longest - sum(map(len, parts)), dtype=torch.uint8, device=comm.device)
+        with comm.tracked(what):
+            rows = comm.tensors.all_gather(torch.cat([*parts, rest]))
+        for row, (_, tensors) in zip(rows, found, strict=True):
+            sizes = [tensor.nbytes for tensor in tensors]
+            for tensor, part in zip(tensors, row[: sum(sizes)].split(sizes), strict=False):
+                as_bytes(tensor).copy_(part)
+    return [theirs for theirs, _ in found]
+
+
+@torch.no_grad()
 def broadcast_from_main(
     comm: Communicator, tensors: Iterable[Tensor], main: int = 0, *, takes: bool = True
 ) -> None:

@@ -104,6 +104,12 @@ def scalar_tensor(number: Number) -> Tensor:
     return torch.tensor(number, dtype=torch.float64, device="cpu")
 
 
+def scalar_number(tensor: Tensor) -> Number:
+    if is_readable(tensor):
+        return float(tensor.item())
+    return tensor.detach().reshape(()).to(widest_float(tensor.device))
+
+
 @functools.cache
 def widest_float(device: torch.device) -> torch.dtype:
     """Apple's GPUs and some of Intel's have no float64, and only trying tells."""

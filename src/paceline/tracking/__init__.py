@@ -4,6 +4,7 @@ from paceline.tracking.jsonl import JSONL
 from paceline.tracking.mlflow import MLflow
 from paceline.tracking.names import run_name
 from paceline.tracking.progress import Progress
+from paceline.tracking.summaries import Histogram, Table
 from paceline.tracking.tensorboard import TensorBoard
 from paceline.tracking.tracker import Sink, Tracker
 from paceline.tracking.values import Image
@@ -11,10 +12,12 @@ from paceline.tracking.wandb import WandB
 
 __all__ = [
     "JSONL",
+    "Histogram",
     "Image",
     "MLflow",
     "Progress",
     "Sink",
+    "Table",
     "TensorBoard",
     "Tracker",
     "WandB",

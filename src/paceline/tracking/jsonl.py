@@ -1,7 +1,6 @@
 """The `JSONL` sink: one JSON object on each line."""
 
 import json
-import math
 import os
 import re
 from collections.abc import Mapping
@@ -9,7 +8,8 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 from paceline.tracking.names import file_name
-from paceline.tracking.values import Hyperparameter, Image, Value
+from paceline.tracking.summaries import Histogram, Table
+from paceline.tracking.values import Hyperparameter, Image, Value, as_json, finite
 
 # JSON allows these bare, but many readers would end the line at them.
 _LINE_ENDS = {ord(end): f"\\u{ord(end):04x}" for end in "\x85\u2028\u2029"}
@@ -49,13 +49,15 @@ class JSONL:
         self._file.flush()
 
     def log_hyperparameters(self, values: Mapping[str, Hyperparameter]) -> None:
-        self._hyperparameters |= {name: _finite(value) for name, value in values.items()}
+        self._hyperparameters |= {name: finite(value) for name, value in values.items()}
         path = self.path.with_suffix(".hyperparameters.json")
         path.write_bytes(_encoded(self._hyperparameters, indent=2))
 
     def _stored(self, name: str, value: Value, step: int) -> Any:
+        if isinstance(value, Table | Histogram):
+            return {"table" if isinstance(value, Table) else "histogram": as_json(value)}
         if not isinstance(value, Image):
-            return _finite(value)
+            return finite(value)
         path = self.path.with_suffix(".images") / file_name(name) / f"{step}.png"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(value.png())
@@ -96,10 +98,6 @@ def _record(line: bytes) -> dict[str, Any] | None:
     except ValueError:
         return None
     return record if isinstance(record, dict) else None
-
-
-def _finite(value: Any) -> Any:
-    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _encoded(record: dict[str, Any], indent: int | None = None) -> bytes:

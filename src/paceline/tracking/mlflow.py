@@ -13,7 +13,8 @@ from paceline.environment import patched
 from paceline.extras import require
 from paceline.tracking.names import encodable, file_name
 from paceline.tracking.outlet import current_call, warn_of_replay
-from paceline.tracking.values import Hyperparameter, Image, Value
+from paceline.tracking.summaries import Histogram, Table
+from paceline.tracking.values import Hyperparameter, Image, Value, as_json
 
 _ID_TAG = "paceline.id"
 _LONGEST_KEY = 240
@@ -26,7 +27,7 @@ class MLflow:
     `experiment` is a name, created if need be; it and `tracking_uri` default to MLflow's own
     settings. Given an `id` of your choice, it continues the experiment's run that was started with
     that id, where there is one. MLflow cannot replace values, so steps that the run has already
-    are left out. Text and images become artifacts.
+    are left out. Values other than numbers become artifacts.
     """
 
     background = True
@@ -80,6 +81,8 @@ class MLflow:
         for name, value in values.items():
             if isinstance(value, Image):
                 self.client.log_image(self.run_id, value.pil(), f"{file_name(name)}/{step}.png")
+            elif isinstance(value, Table | Histogram):
+                self.client.log_dict(self.run_id, as_json(value), f"{file_name(name)}/{step}.json")
             elif isinstance(value, str):
                 self.client.log_text(self.run_id, encodable(value), f"{file_name(name)}/{step}.txt")
             elif step > self._last_steps.get(key := _key(name), -1):

@@ -7,7 +7,7 @@ from typing import Any, Self, TextIO
 
 from tqdm import tqdm
 
-from paceline.tracking.values import Image, Value
+from paceline.tracking.values import Value
 
 _LONGEST_TEXT = 40
 
@@ -46,7 +46,7 @@ class Progress:
 
     def log(self, values: Mapping[str, Value], step: int) -> None:
         for name, value in values.items():
-            if not isinstance(value, Image):
+            if isinstance(value, int | float | str):
                 self._latest[name] = f"{_printable(name)}={_shown(value)}"
         self._done = step + 1
         # The rate counts from here, so neither start-up nor a resumed run's past distorts it.

@@ -7,8 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
 from paceline.extras import require
 from paceline.tracking.names import encodable
+from paceline.tracking.summaries import Histogram, Table
 from paceline.tracking.values import Hyperparameter, Image, Value
 
 
@@ -54,6 +57,10 @@ class TensorBoard:
         for name, value in values.items():
             if isinstance(value, Image):
                 self.writer.file_writer.add_summary(self._image(name, value), step)
+            elif isinstance(value, Table):
+                self.writer.file_writer.add_summary(self._table(name, value), step)
+            elif isinstance(value, Histogram):
+                self._add_histogram(name, value, step)
             elif isinstance(value, str):
                 self.writer.add_text(name, _verbatim(encodable(value)), step)
             else:
@@ -70,6 +77,23 @@ class TensorBoard:
             plugin = require("tensorboard.plugins.hparams.summary_v2", extra="tensorboard")
             self.writer.file_writer.add_summary(plugin.hparams_pb(self._hyperparameters))
             self._hyperparameters = {}
+
+    def _table(self, name: str, table: Table) -> Any:
+        """TensorBoard shows a matrix of texts as a table."""
+        text = require("tensorboard.plugins.text.summary_v2", extra="tensorboard")
+        rows: list[Any] = [table.columns, *table.rows]
+        cells = [
+            [_verbatim(encodable("" if one is None else str(one))) for one in row] for row in rows
+        ]
+        return text.text_pb(name, np.array(cells, dtype=object))
+
+    def _add_histogram(self, name: str, histogram: Histogram, step: int) -> None:
+        edges, counts = np.array(histogram.edges), np.array(histogram.counts)
+        middles = edges[:-1] / 2 + edges[1:] / 2  # It wants sums, which it does not show.
+        sums = float(counts @ middles), float(counts @ middles**2)
+        self.writer.add_histogram_raw(
+            name, edges[0], edges[-1], counts.sum(), *sums, edges[1:], counts.tolist(), step
+        )
 
     def _image(self, name: str, image: Image) -> Any:
         summary, picture = self._summaries.Summary, image.pil()

@@ -68,9 +68,10 @@ class Tracker:
             stack.__exit__(*error)
 
     def log(self, values: Mapping[str, Any], step: int) -> None:
-        """Write numbers, tensors of one number, text and `Image`s; nested dicts join with `/`.
+        """Write numbers, tensors of one number, text, `Image`s, `Table`s and `Histogram`s.
 
-        `step` may repeat but never falls. On the main process, a tensor on a GPU is waited for.
+        Nested dicts join with `/`. `step` may repeat but never falls. On the main process,
+        a tensor on a GPU is waited for.
         """
         self._check_open()
         if isinstance(step, bool) or not hasattr(step, "__index__"):

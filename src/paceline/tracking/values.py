@@ -4,6 +4,8 @@ import copy
 import dataclasses
 import enum
 import io
+import json
+import math
 import numbers
 import os
 import sys
@@ -15,6 +17,7 @@ import torch
 from torch import Tensor
 
 from paceline.extras import require
+from paceline.tracking.summaries import Histogram, Table
 
 _CHANNELS = (1, 3, 4)
 
@@ -63,7 +66,7 @@ class Image:
         return module.fromarray(levels.contiguous().numpy())
 
 
-Value: TypeAlias = int | float | str | Image
+Value: TypeAlias = int | float | str | Image | Table | Histogram
 Hyperparameter: TypeAlias = bool | int | float | str | None
 
 
@@ -75,11 +78,12 @@ def checked(values: Mapping[str, Any]) -> dict[str, Any]:
             raise ValueError("The name 'step' is taken by the step itself. Choose another.")
         if _is_pil(value):
             flat[name] = Image(value)
-        elif not isinstance(value, str | Image) and not _is_number(value):
+        elif not isinstance(value, str | Image | Table | Histogram) and not _is_number(value):
             shape = f" of shape {tuple(value.shape)}" if hasattr(value, "shape") else ""
             raise TypeError(
                 f"{name!r} is a {type(value).__name__}{shape}, which cannot be logged. Give a real "
-                "number, a tensor of one, text, a dict of these, or tracking.Image(pixels)."
+                "number, a tensor of one, text, a tracking.Image, Table or Histogram, or a dict of "
+                "these."
             )
     return flat
 
@@ -91,7 +95,7 @@ def plain(value: Any) -> Value:
         value._pixels = (
             pixels.detach().to("cpu", copy=True) if isinstance(pixels, Tensor) else pixels.copy()
         )
-    if isinstance(value, str | Image):
+    if isinstance(value, str | Image | Table | Histogram):
         return value
     value = value.item() if hasattr(value, "item") else value
     return int(value) if isinstance(value, numbers.Integral) else float(value)
@@ -99,10 +103,27 @@ def plain(value: Any) -> Value:
 
 def size_of(values: Mapping[str, Any]) -> int:
     """About how many bytes of memory plain values hold."""
-    return sum(
-        each._pixels.nbytes if isinstance(each, Image) else sys.getsizeof(each)
-        for each in (values, *values, *values.values())
-    )
+    return sum(map(_size, (values, *values, *values.values())))
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, Table):
+        return sum(sys.getsizeof(cell) for row in value.rows for cell in (row, *row))
+    if isinstance(value, Histogram):
+        return sum(map(sys.getsizeof, (*value.edges, *value.counts)))
+    return value._pixels.nbytes if isinstance(value, Image) else sys.getsizeof(value)
+
+
+def as_json(value: Table | Histogram) -> dict[str, Any]:
+    """A table's keys are those that MLflow and pandas read."""
+    if isinstance(value, Histogram):
+        return {"edges": value.edges, "counts": value.counts, "not_finite": value.not_finite}
+    return {"columns": value.columns, "data": [list(map(finite, row)) for row in value.rows]}
+
+
+def finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so those become text."""
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def hyperparameters(given: Any) -> dict[str, Hyperparameter]:

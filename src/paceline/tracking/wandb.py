@@ -7,6 +7,7 @@ from typing import Any, Self
 from paceline.extras import require
 from paceline.tracking.names import encodable, file_name
 from paceline.tracking.outlet import warn_of_replay
+from paceline.tracking.summaries import Histogram, Table
 from paceline.tracking.values import Hyperparameter, Image, Value
 
 
@@ -63,6 +64,12 @@ class WandB:
     def _converted(self, value: Any) -> Any:
         if isinstance(value, Image):
             return self._wandb.Image(value.pil())
+        if isinstance(value, Histogram):
+            return self._wandb.Histogram(np_histogram=(value.counts, value.edges))
+        if isinstance(value, Table):
+            columns = list(map(encodable, value.columns))
+            rows = [list(map(self._converted, row)) for row in value.rows]
+            return self._wandb.Table(columns=columns, data=rows, allow_mixed_types=True)
         return encodable(value) if isinstance(value, str) else value
 
     def _is_offline(self) -> bool:

@@ -209,9 +209,11 @@ class _Training:
         self._engines[engine._train_step] = watched
         self._has_drawn(comm)
 
-    def _backward(self, backward: Any, train: TrainStep, loss_fn: Any, step: Any) -> Any:
+    def _backward(
+        self, backward: Any, train: TrainStep, loss_fn: Any, step: Any, whole: Any
+    ) -> Any:
         if not isinstance(step, Step | list | tuple):
-            return backward(train, loss_fn, step)  # It raises.
+            return backward(train, loss_fn, step, whole)  # It raises.
         watched, data = self._engines[train], train.data
         watched.calls += 1
         key, batches = (
@@ -243,7 +245,7 @@ class _Training:
         )
         outer, self._call = self._call, key
         try:
-            result = backward(train, loss_fn, step)
+            result = backward(train, loss_fn, step, whole)
         finally:
             self._call = outer
         gradients, (_, buffers) = watched.snapshots.gradients(), watched.snapshots.model()

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import paceline
 from tests.conformance import CHECKS, Run, batches_of, uneven_data
+from tests.engine import test_step_loss
 from tests.harness import distributed
 from tests.integration.large.deepspeed_cases import (
     LIMIT,
@@ -23,6 +24,7 @@ from tests.integration.large.deepspeed_cases import (
     trained_alike,
     zero,
 )
+from tests.model.test_initialization import initialized
 from tests.reference import Block, Tagger, assert_same, seeded, token_loss, windows
 
 
@@ -270,3 +272,18 @@ def test_an_lstm_that_flattens_its_weights(world, strategy):
         trained_alike(
             world, strategy, lambda: FlatteningLSTM(8, 8), loss, list(windows(rows(6), 2))
         )
+
+
+@stages
+@distributed(2)
+def test_init_weights_gives_the_values_of_ddp(world, stage):
+    want, got = initialized(world.alone, paceline.DDP()), initialized(world, zero(stage))
+    if world.is_main:
+        assert_same(got, want, 0)
+
+
+@stages
+@distributed(2)
+def test_a_loss_over_the_whole_step(world, stage):
+    for with_head in (False, True):
+        test_step_loss.assert_as_plain(world, zero(stage), with_head, torch.float32)

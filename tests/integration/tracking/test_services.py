@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import paceline
-from paceline.tracking import Image, MLflow, Tracker, WandB
+from paceline.tracking import Histogram, Image, MLflow, Table, Tracker, WandB
 from tests.harness import run
 
 TEXT = "<b>1.0</b>\n=é"
@@ -22,6 +22,7 @@ def log_everything(tracker):
     for step in range(4):
         tracker.log({"loss": torch.tensor(step / 4)}, step)
     tracker.log({"val": {"acc@1": 1}, "text": TEXT, "x": Image(torch.ones(3, 2, 5))}, 3)
+    tracker.log({"table": Table({"a": [TEXT, 2]}), "spread": Histogram([0, 1, 1, 4], 2)}, 3)
 
 
 def log_resumed(tracker):
@@ -73,6 +74,9 @@ def test_wandb_offline_on_two_processes(tmp_path):
     assert (rows[3]["val/acc@1"], rows[3]["text"]) == (1, TEXT)
     picture = PIL.Image.open(first / "files" / rows[3]["x.path"])
     assert np.array_equal(picture, np.full((2, 5, 3), 255))
+    table = json.loads((first / "files" / rows[3]["table.path"]).read_text("utf-8"))
+    assert table == {"columns": ["a"], "data": [[TEXT], [2]]}
+    assert (rows[3]["spread.values"], rows[3]["spread.bins"]) == ([3, 1], [0, 2, 4])
     settings = wandb_items(item for each in wandb_records(first) for item in each.config.update)
     assert settings.items() >= {"optim.lr": 0.5, "name": "a"}.items()
 
@@ -106,6 +110,8 @@ def test_mlflow_on_local_files(tmp_path, monkeypatch):
     assert [(each.step, each.value) for each in losses] == [(step, step / 4) for step in range(6)]
     files = Path(client.download_artifacts(first.run_id, "", str(tmp_path)))
     assert (files / "text" / "3.txt").read_text(encoding="utf-8") == TEXT
+    assert json.loads((files / "table" / "3.json").read_bytes())["data"] == [[TEXT], [2]]
+    assert json.loads((files / "spread" / "3.json").read_bytes())["counts"] == [3, 1]
     assert np.array_equal(PIL.Image.open(files / "x" / "3.png"), np.full((2, 5, 3), 255))
 
     with Tracker(paceline.init(), sink("another")) as tracker:

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import get_args
 
+from paceline.model.activation_checkpoint import check_recomputable, recompute_activations
+from paceline.model.blocks import repeated_blocks
 from paceline.parallel.backend import Backend, LocalBackend, Setup
 from paceline.parallel.ddp.backend import DDPBackend
 from paceline.parallel.ddp.compression import Compression, check_compressible
@@ -22,6 +24,7 @@ class DDP:
         shard_optimizer: divide the optimizer's state among the processes (ZeRO-1).
         compression: sum gradients in this dtype, to send less. Its rounding changes the result.
         tensor_plan: under a grid, the style of each layer to split, or "auto" for the model's own.
+        activation_checkpointing: compute each repeated block's activations again in backward.
     """
 
     sync_each_batch: bool = False
@@ -29,9 +32,10 @@ class DDP:
     shard_optimizer: bool = False
     compression: Compression | None = None
     tensor_plan: TensorPlan = "auto"
+    activation_checkpointing: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("sync_each_batch", "shard_optimizer"):
+        for name in ("sync_each_batch", "shard_optimizer", "activation_checkpointing"):
             if not isinstance(value := getattr(self, name), bool):
                 raise TypeError(f"{name}={value!r}: pass True or False.")
         number = isinstance(self.bucket_mb, int | float) and not isinstance(self.bucket_mb, bool)
@@ -45,6 +49,15 @@ class DDP:
         check_plan(self.tensor_plan)
 
     def _backend(self, setup: Setup) -> Backend:
+        blocks = repeated_blocks(setup.model) if self.activation_checkpointing else []
+        if self.activation_checkpointing:
+            check_recomputable(setup.model, blocks, "Use torch.utils.checkpoint in its forward.")
+        backend = self._spread(setup)
+        if self.activation_checkpointing:  # Last, so that it goes around a compiled `forward`.
+            recompute_activations(setup.model, blocks)
+        return backend
+
+    def _spread(self, setup: Setup) -> Backend:
         # On one process too, so that a script that runs there runs on many.
         if self.shard_optimizer:
             check_shardable(setup)

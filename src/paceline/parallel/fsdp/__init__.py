@@ -77,7 +77,7 @@ class FSDP:
                 "different batches. Use a number that does, or leave it out to shard over all."
             )
         if self.activation_checkpointing:
-            check_recomputable(setup.model, units)
+            check_recomputable(setup.model, units, "Name the modules to recompute in `units`.")
         # The repr of a style of the user's may hold its address.
         splits = [style if isinstance(style, str) else "" for style in layers.values()]
         settings = vars(self) | {"tensor_plan": splits}
