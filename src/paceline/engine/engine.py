@@ -204,7 +204,7 @@ class Engine:
         if not state.meta_init.keys:
             return
         targets = state.model_state()
-        shards = ModelShards(targets, state.whole, state.meta_init.dtypes, backend.device)
+        shards = ModelShards(targets, state.meta_init.dtypes, backend.axes.world)
         with backend.axes.world.tracked("init_weights"):
             unfilled = list(map(plain_key, state.meta_init.keys))
             initialize(backend.model, shards, unfilled, fn, self._rng.for_weights())

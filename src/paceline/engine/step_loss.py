@@ -70,7 +70,7 @@ class StepLoss:
             with contextlib.closing(ForwardContext(data, None, uneven=False)) as context:
                 run = functools.partial(self._differentiate, leaves, loss_scale)
                 found = context.run(functools.partial(self._backend.forward, run))
-        self._runs_on_all = bool(context.trace or context.reads_shards)
+                self._runs_on_all = bool(context.sharded) or context.reads_shards
         by_leaf = dict(zip(map(id, leaves), found, strict=True))
         self._mine = [[(one.detach(), by_leaf.get(id(one))) for one in some] for some in mine]
 

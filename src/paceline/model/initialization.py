@@ -6,10 +6,11 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from paceline._torch.compile import plain_key
 from paceline._torch.modules import own_reset
+from paceline.group import Communicator
 from paceline.model.meta_init import transformers_rule
 from paceline.model.stand_ins import Entry, StandIn, Workspace
 from paceline.tensors.nested import listed
@@ -22,9 +23,8 @@ class ModelShards(NamedTuple):
     """A model's tensors as a back end holds them, by their plain keys."""
 
     targets: Mapping[str, Any]
-    gather: Callable[[Tensor], Tensor]
     dtypes: Mapping[str, torch.dtype]  # Of the unfilled ones, as they were built.
-    device: torch.device
+    world: Communicator
 
 
 class _Slot(NamedTuple):
@@ -39,7 +39,7 @@ def initialize(
     model: nn.Module, shards: ModelShards, unfilled: Collection[str], fn: Rule | None, seed: int
 ) -> None:
     """Children first, as `Module.apply` goes. Each module's draws depend on its name alone."""
-    workspace, seen = Workspace(shards.device), set[Entry]()
+    workspace, seen = Workspace(shards.world), set[Entry]()
     with _standing_in(model, shards, set(unfilled), workspace) as slots, Generators() as generators:
         wanted = [
             slot for own in slots.values() for slot in own if not slot.stand_in.entry.is_whole
@@ -98,8 +98,7 @@ def _standing_in(
                     target, is_new = shards.targets[key], key in unfilled
                     dtype = shards.dtypes.get(key, target.dtype)
                     like = torch.empty(target.shape, dtype=dtype, device="meta")
-                    gather = functools.partial(shards.gather, live)
-                    entry = Entry(like, target, gather, is_new, not is_new, not is_new)
+                    entry = Entry(like, target, is_new, is_whole=not is_new, is_stored=not is_new)
                     stand_in: Any = StandIn.of(workspace, entry, like)
                     if isinstance(live, nn.Parameter):
                         stand_in = nn.Parameter(stand_in, live.requires_grad)

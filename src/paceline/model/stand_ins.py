@@ -3,7 +3,6 @@
 Only the tensors of the operator that is running have memory. The rest lie in the model's shards.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +11,9 @@ from torch import Tensor
 
 from paceline._torch.autograd import without_torch_function
 from paceline._torch.tensors import map_operands, without_memory, written_operands
-from paceline.tensors.sharded import ShardedValue, fill
+from paceline.group import Communicator
+from paceline.tensors.memory import as_bytes
+from paceline.tensors.sharded import ShardedValue, fill, is_dtensor, parts_of
 
 
 @dataclass(eq=False)
@@ -21,14 +22,12 @@ class Entry:
 
     Attributes:
         target: what this rank stores of it.
-        gather: gives all of it. Every rank calls it.
         takes_writes: if not, what is written to it is forgotten.
         is_whole: whether every element has a value.
     """
 
     like: Tensor  # On the meta device.
     target: Tensor | ShardedValue
-    gather: Callable[[], Tensor]
     takes_writes: bool
     is_whole: bool
     is_stored: bool  # Whether `target` holds anything but leftovers.
@@ -37,8 +36,9 @@ class Entry:
 class Workspace:
     """Every rank must run the same operators on its stand-ins, since it may gather for them."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, world: Communicator) -> None:
+        self.device = world.device
+        self._world = world
         self._values: dict[Entry, Tensor] = {}
         self._written: set[Entry] = set()
 
@@ -67,12 +67,20 @@ class Workspace:
         if entry not in self._values:
             values = torch.empty_like(entry.like, device=self.device)
             if entry.is_stored:
-                values.copy_(entry.gather())
+                self._gather(entry.target, values)
             else:  # NaN shows what no operator has filled.
                 values.fill_(torch.nan if values.is_floating_point() else 0)
             self._values[entry] = values
         view = stand_in.view_on_meta
         return self._values[entry].as_strided(view.shape, view.stride(), view.storage_offset())
+
+    def _gather(self, target: Tensor | ShardedValue, whole: Tensor) -> None:
+        """In place, under any layout: each byte is the greatest of its own value and of zeros."""
+        whole.zero_()
+        for part, place in parts_of(target):
+            whole[place] = part.to(whole)
+        if isinstance(target, ShardedValue) or is_dtensor(target):
+            self._world.tensors.all_reduce(as_bytes(whole), "max")
 
 
 class StandIn(Tensor):

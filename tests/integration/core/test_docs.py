@@ -56,7 +56,7 @@ def test_the_contrastive_recipe_matches_one_loss_over_the_whole_step(world):
     optimizer = torch.optim.AdamW(plain["encoder"].parameters())
     for step in plain["steps"]():
         whole = torch.cat(world.gather(step.batches)).to(world.device)
-        plain["contrastive"](plain["embed"](whole).cpu()).backward()
+        plain["contrastive"]([plain["embed"](whole)]).backward()
         optimizer.step()
         optimizer.zero_grad()
     assert_same(ours["encoder"].state_dict(), plain["encoder"].state_dict())

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+import paceline
+from tests.harness import run
 from tests.integration.examples.running import EXAMPLES, logged, run_example
 
 LINES = [
@@ -66,10 +68,23 @@ def test_strategies_differ_only_in_the_config_file(text, tmp_path):
         torch.testing.assert_close(other_weight, weight, atol=1e-4, rtol=0)
 
 
-def test_embeddings_come_in_the_order_of_the_lines(text, tmp_path):
+def test_embeddings_come_in_the_order_of_the_lines_across_an_interruption(text, tmp_path):
     from transformers import AutoModel, AutoTokenizer
 
-    run_example(2, "embed.py", "--text", text, "--out", tmp_path / "out.npy", "--batch_size", 3)
+    def interrupted(world):
+        def add_once(output, batches):
+            add(output, batches)
+            raise InterruptedError
+
+        example = runpy.run_path(EXAMPLES / "embed.py")
+        add, example["Output"].add = example["Output"].add, add_once
+        with pytest.raises(InterruptedError):
+            example["main"](paceline.config.parse(example["Settings"], flags))
+
+    flags = "--text", text, "--out", tmp_path / "out.npy", "--batch_size", 2, "--write_every", 1
+    run(1, interrupted)
+    assert "from batch 1 on" in run_example(2, "embed.py", *flags)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["lines.txt", "out.npy"]
     name = "sentence-transformers/all-MiniLM-L6-v2"
     tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModel.from_pretrained(name)
     with torch.no_grad():

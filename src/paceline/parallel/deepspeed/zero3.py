@@ -102,6 +102,7 @@ class Zero3Root(ShardedRoot):
         self._gatherer = gatherer
         self._running: list[nn.Module] = FWD_MODULE_STACK
         self._depth = 0  # The holder's place in `_running`, while it is open.
+        self._read = 0
         for name, module in holder.model.named_modules():
             if next(module.parameters(), None) is not None:
                 # DeepSpeed gathers a leaf as a whole, and batches may take any path inside it.
@@ -112,6 +113,15 @@ class Zero3Root(ShardedRoot):
 
     def _enter(self, dtype: torch.dtype | None) -> None:
         self._depth = len(self._running)
+        # A weight that the function reads by itself becomes the holder's. DeepSpeed's record of a
+        # pass lacks any that was first read since, and it would raise.
+        read = len(list(self._holder.ds_external_parameters()))
+        if (
+            read != self._read
+            and (tracer := self._gatherer.get_param_coordinator()).is_complete_trace()
+        ):
+            tracer._invalidate_trace()
+        self._read = read
         with device_named(self.comm.device):
             run_pre_hooks(self._holder)
 
