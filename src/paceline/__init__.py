@@ -24,7 +24,7 @@ if _TYPE_CHECKING:
 # Names load on first use, so that `import paceline` imports no torch.
 _NAMES = {
     "group": ("Grid", "Group", "OutOfStepError", "PerProcess", "init", "seed"),
-    "data": ("Step", "Steps", "shard"),
+    "data": ("Shards", "Step", "Steps", "shard"),
     "engine": ("Engine", "Loss", "Result", "Update", "count_samples"),
     "parallel": ("DDP", "FSDP", "DeepSpeed", "Megatron", "Strategy"),
     "checkpoint": ("Checkpoints",),

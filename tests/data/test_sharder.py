@@ -2,7 +2,7 @@ from math import inf
 
 import pytest
 
-from paceline.data.sharder import rank_of, round_robin
+from paceline.data.turns import ranks_of, round_robin
 
 
 @pytest.mark.parametrize(
@@ -16,7 +16,7 @@ from paceline.data.sharder import rank_of, round_robin
     ],
 )
 def test_every_global_batch_starts_at_the_main_process(per_step, size, holders):
-    assert [rank_of(number, per_step, size) for number in range(7)] == holders
+    assert list(ranks_of([per_step] * 7, size))[:7] == holders
 
 
 @pytest.mark.parametrize(

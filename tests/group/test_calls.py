@@ -38,6 +38,36 @@ def test_gather_undoes_split(count, machines, length):
 
 
 @LAYOUTS
+def test_gather_to_main_sends_the_others_nothing(count, machines):
+    def check(world):
+        host, received = comm_of(world).host, []
+
+        def counted(*args, send=host.all_to_all_uneven):
+            received.extend(parts := send(*args))
+            return parts
+
+        host.all_to_all_uneven = counted
+        try:
+            for length in (0, 1, 7):
+                items = [torch.full((50_000 * i,), i) for i in range(length)]
+                got = world.gather(iter(world.split(items)), to="main")
+                torch.testing.assert_close(got, items if world.is_main else [])
+        finally:
+            del host.all_to_all_uneven
+        assert (sum(map(len, received)) > 0) == (world.is_main and world.size > 1)
+        with pytest.raises(ValueError, match="to=0: use 'all' or 'main'"):
+            world.gather([1], to=0)
+
+    run(count, check, machines=machines)
+
+
+@distributed(2)
+def test_ranks_that_gather_to_different_places_are_out_of_step(world):
+    with pytest.raises(paceline.OutOfStepError, match=r"gather\(to='main'\)"):
+        world.gather([1], to="main" if world.is_main else "all")
+
+
+@LAYOUTS
 def test_gather_keeps_any_value(count, machines):
     def check(world):
         big = torch.arange(600_000.0, device=world.device)

@@ -72,6 +72,26 @@ def test_collectives(kind, count):
 
 @KINDS
 @COUNTS
+def test_parts_of_any_length_reach_their_receivers(kind, count):
+    def check(transport):
+        rank, ranks = transport.rank, range(count)
+        for length in (
+            lambda sender, receiver: 0,
+            lambda sender, receiver: (sender + 2 * receiver) % 3,
+            lambda sender, receiver: 400_001 * receiver * (sender == 0),
+            lambda sender, receiver: 300_001 * (sender + 1) + receiver,
+        ):
+            parts = [values(rank * count + to, length(rank, to), torch.uint8) for to in ranks]
+            received = transport.all_to_all_uneven(torch.cat(parts), list(map(len, parts)))
+            for sender, part in zip(ranks, received, strict=True):
+                want = values(sender * count + rank, length(sender, rank), torch.uint8)
+                assert torch.equal(part, want)
+
+    on_transport(count, kind, check)
+
+
+@KINDS
+@COUNTS
 def test_every_process_gets_the_same_bits_every_time(kind, count):
     def check(transport):
         mine = torch.randn(100_003, generator=torch.Generator().manual_seed(transport.rank))

@@ -23,8 +23,9 @@ from torch.utils.data import (
 )
 
 from paceline.data.passes import Pass
+from paceline.data.shards import Shards
 from paceline.data.source import length_of, parts_of
-from paceline.group import Group, comm_of
+from paceline.group import Communicator, Group, comm_of
 from paceline.tensors.memory import as_bytes
 from paceline.tensors.nested import named_fields
 from paceline.tensors.rng import derive_seed
@@ -114,7 +115,7 @@ def is_split(loader: Any, group: Group) -> bool:
             return True
         if isinstance(part, Pass):  # From `shard`.
             return part.ranks == comm_of(group).ranks
-        shares = _shares(part)
+        shares, _ = _share(part)
         if shares <= 1:
             continue
         if shares < group.size:
@@ -129,6 +130,24 @@ def is_split(loader: Any, group: Group) -> bool:
     return False
 
 
+def check_shard(loader: Any, index: int, count: int, comm: Communicator) -> None:
+    """A shard of a `Shards` must be the same whichever rank opens it."""
+    for part in parts_of(loader):
+        if (stage := getattr(part, "__name__", None)) in ("split_by_node", "single_node_only"):
+            raise ValueError(
+                f"Shard {index} is a WebDataset with nodesplitter={stage}, which depends on the "
+                "number of processes. Build it with nodesplitter=None."
+            )
+        # No error: the index of the shard may have led to the same numbers.
+        if comm.size > 1 and (comm.size, comm.rank) == _share(part) != (count, index):
+            warnings.warn(
+                f"Shard {index}'s {type(part).__name__} takes share {comm.rank} of {comm.size}, "
+                "like the process that opened it. If it is split by rank, most of its samples are "
+                "lost. Split it by the shard's index alone.",
+                stacklevel=2,
+            )
+
+
 def wraps_split(stream: Any, group: Group) -> bool:
     """Whether a stream is made from others, by a class or a generator, that are all split."""
     seen: dict[int, Any] = {}
@@ -138,6 +157,8 @@ def wraps_split(stream: Any, group: Group) -> bool:
         if id(value) in seen or depth > _MOST_DEPTH or not _may_lead_to_data(value):
             return set()
         seen[id(value)] = value
+        if isinstance(value, Shards):  # Its shards may be split, but together they are whole.
+            return {False}
         if isinstance(value, Iterable) and is_split(value, group):
             return {True}
         if isinstance(value, DataLoader) and not isinstance(value.dataset, IterableDataset):
@@ -184,12 +205,14 @@ def _named(code: Any, variables: dict[str, Any]) -> list[Any]:
     return [one for one in found if isinstance(one, Iterable) and not isinstance(one, dict)]
 
 
-def _shares(part: Any) -> int:
+def _share(part: Any) -> tuple[int, Any]:
+    """The number of shares into which it splits its data, and which of them it gives."""
     attributes = getattr(part, "__dict__", {})
     for count, index in _MARKS:
         if isinstance(attributes.get(count), int) and index in attributes:
-            return int(attributes[count])
-    return int(getattr(attributes.get("_distributed"), "world_size", 1))  # Hugging Face datasets.
+            return attributes[count], attributes[index]
+    split = attributes.get("_distributed")  # Hugging Face datasets.
+    return int(getattr(split, "world_size", 1)), getattr(split, "rank", 0)
 
 
 def _warn_of_padding(sampler: Any) -> None:

@@ -19,6 +19,7 @@ from paceline.data.source import (
     LoaderGenerators,
     Place,
     Source,
+    is_numbered,
     length_of,
     parts_of,
     set_epoch,
@@ -43,11 +44,6 @@ def is_indexed(loader: Any) -> bool:
     if type(loader) in _SEQUENCES:
         return True
     return is_numbered(loader) and length_of(loader) is not None
-
-
-def is_numbered(loader: Any) -> bool:
-    by_number = hasattr(loader, "__getitem__") and hasattr(loader, "__len__")
-    return by_number and not hasattr(loader, "__iter__")
 
 
 def first_batch(loader: Any) -> int | None:
@@ -87,9 +83,9 @@ class IndexedSource(Source):
         self._follows_seed = not any(
             type(part) in _SEQUENCES or hasattr(part, "seed") for part in samplers
         )
-        self._counts_epochs = bool(custom) and not any(hasattr(s, "set_epoch") for s in samplers)
+        self.remembers = bool(custom) and not any(hasattr(s, "set_epoch") for s in samplers)
 
-    def open(self, epoch: Epoch, start: Place, wanted: Callable[[int], bool]) -> Cursor:
+    def open(self, epoch: Epoch, start: Place, wanted: Iterator[bool]) -> Cursor:
         set_epoch(self._loader, epoch.number)
         whole = self._keys(epoch)
         first = list(itertools.islice(whole, _FINGERPRINTED))
@@ -97,7 +93,7 @@ class IndexedSource(Source):
         requests = (BatchRequest(epoch, *numbered) for numbered in enumerate(keys, start.taken))
         everyones, mine = _fork(requests, wanted)
         order = checks.fingerprint_keys(first, self._loader)
-        cursor = _IndexedCursor(everyones, self._load(epoch, mine), wanted, start.taken, order)
+        cursor = _IndexedCursor(everyones, self._load(epoch, mine), start.taken, order)
         cursor.shuffle = self._shuffle(first)
         return cursor
 
@@ -110,7 +106,7 @@ class IndexedSource(Source):
         return None if rows == sorted(rows) else (self.samples, rows)
 
     def pass_over(self, epoch: Epoch) -> None:
-        if self._counts_epochs:
+        if self.remembers:
             set_epoch(self._loader, epoch.number)
             deque(self._keys(epoch), maxlen=0)
 
@@ -152,21 +148,24 @@ class IndexedSource(Source):
 
 
 def _fork(
-    requests: Iterator[BatchRequest], wanted: Callable[[int], bool]
-) -> tuple[Iterator[BatchRequest], Generator[BatchRequest, None, None]]:
-    """All, and the wanted. A `tee` would keep them all for a rank that never wants one."""
-    everyones: deque[BatchRequest] = deque()
+    requests: Iterator[BatchRequest], wanted: Iterator[bool]
+) -> tuple[Iterator[bool], Generator[BatchRequest, None, None]]:
+    """Whether each is wanted, and those that are. A `tee` would keep all for an idle rank."""
+    everyones: deque[bool] = deque()
     mine: deque[BatchRequest] = deque()
+    # One past the run's end tells whether its last step ends the epoch.
+    pairs = zip(requests, itertools.chain(wanted, [False]), strict=False)
 
-    def drain(queue: deque[BatchRequest]) -> Generator[BatchRequest, None, None]:
+    def drain(queue: deque[Any]) -> Generator[Any, None, None]:
         while True:
             if queue:
                 yield queue.popleft()
-            elif (request := next(requests, None)) is None:
+            elif (pair := next(pairs, None)) is None:
                 return
             else:
-                everyones.append(request)
-                if wanted(request.number):
+                request, is_wanted = pair
+                everyones.append(is_wanted)
+                if is_wanted:
                     mine.append(request)
 
     return drain(everyones), drain(mine)
@@ -174,28 +173,22 @@ def _fork(
 
 class _IndexedCursor(Cursor):
     def __init__(
-        self,
-        requests: Iterator[BatchRequest],
-        batches: Generator[Any, None, None],
-        wanted: Callable[[int], bool],
-        taken: int,
-        order: int,
+        self, wanted: Iterator[bool], batches: Generator[Any, None, None], taken: int, order: int
     ) -> None:
         self.taken = taken
         self.order = order
-        self._requests = requests
         self._batches = batches
         self._wanted = wanted
-        self._seen: deque[BatchRequest] = deque()
+        self._seen: deque[bool] = deque()
 
     def available(self, most: int) -> int:
         if len(self._seen) < most:
-            self._seen.extend(itertools.islice(self._requests, most - len(self._seen)))
+            self._seen.extend(itertools.islice(self._wanted, most - len(self._seen)))
         return min(most, len(self._seen))
 
     def take(self) -> Any:
         self.taken += 1
-        return next(self._batches) if self._wanted(self._seen.popleft().number) else None
+        return next(self._batches) if self._seen.popleft() else None
 
     def close(self) -> None:
         self._batches.close()

@@ -2,37 +2,29 @@
 
 import contextlib
 import dataclasses
+import functools
+import itertools
 import math
-import operator
 import warnings
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, get_args
 
 import torch
 
 from paceline.data.checks import fingerprint_data, has_subset, is_split, wraps_split
-from paceline.data.indexed import IndexedSource, first_batch, is_indexed, is_numbered
+from paceline.data.indexed import first_batch, is_indexed
 from paceline.data.passes import Pass, has_short_pass
 from paceline.data.readers import has_state
-from paceline.data.source import Cursor, Epoch, Place, Reading, Source
-from paceline.data.streams import MOST_READ_AGAIN, StreamSource
+from paceline.data.shard_exchange import ShardExchange
+from paceline.data.shards import Shards
+from paceline.data.source import Cursor, Epoch, GlobalBatch, Place, Reading, checked_count
+from paceline.data.streams import StreamSource, source_for, warn_of_another_epoch
+from paceline.data.turns import ranks_of, round_robin
 from paceline.group import Group, comm_of
 from paceline.tensors.device import to_device
 from paceline.tensors.rng import derive_seed
 
 T = TypeVar("T")
-
-
-@dataclass(slots=True)
-class GlobalBatch:
-    """The consecutive batches of one step, counted over all ranks. Each is a microbatch."""
-
-    batches: list[Any]  # This process's.
-    counts: list[int]  # How many each process has.
-    last: bool = False
-    place: Place = dataclasses.field(default_factory=Place)  # Just after it.
-    turn: int = 0  # Where each process reads its own: who is first in the next one.
 
 
 class BatchSharder:
@@ -45,8 +37,10 @@ class BatchSharder:
         seeks: whether an epoch can be closed and opened again at its place, on every process.
         shape: what a resumed run must find unchanged.
         data: fingerprints of the rows that the loader was built over, and the seed of that time.
+        reads_own: also on a lone rank that was told so, though its `reading` is "all".
         wraps_split: whether it reads as "own" because of a split loader inside the stream.
         shuffle: that of the last epoch opened; see `Cursor`.
+        shards: what reads the loader, where that is a `Shards`.
     """
 
     def __init__(
@@ -61,19 +55,23 @@ class BatchSharder:
         resumable: bool = False,
     ) -> None:
         self._comm = comm = comm_of(group)
-        reading = _checked_reading(reading, loader, group)
+        asked, reading = reading, _checked_reading(reading, loader, group)
         may_wrap = reading != "own" and comm.size > 1 and not is_indexed(loader)
         self.wraps_split = may_wrap and wraps_split(loader, group)
         self.reading = reading = _reading_of_split(reading) if self.wraps_split else reading
+        self.reads_own = "own" in (asked, reading)
         reads = reading != "main" or group.is_main
-        self._source = source = _source(loader, resumable) if reads else None
+        self._source = source = source_for(loader, resumable) if reads else None
+        self.shards = ShardExchange(comm, loader, resumable) if isinstance(loader, Shards) else None
         shape = source and {"samples": source.samples, "batch_size": source.batch_size}
         agreed = {"reading": reading, **(settings or {})}
+        agreed["the count of Shards"] = self.shards and self.shards.count
         if reading == "all":
             agreed |= shape or {}
         stateful = isinstance(source, StreamSource) and has_state(loader)
         self._loader_id = id(loader)
         self._pass: Iterator[GlobalBatch] | None = None
+        self._pass_start = 0
         self.shuffle: object = None
         seed = torch.initial_seed() if seed is None else seed
         first = first_batch(loader) if reading == "all" and comm.size > 1 else None
@@ -103,64 +101,98 @@ class BatchSharder:
     def global_batches(
         self,
         epoch: Epoch,
-        per_step: int,
+        sizes: Callable[[], Iterator[int]],
         start: Place | None = None,
         turn: int = 0,
         *,
         find_last: bool = False,
+        skip: int = 0,
     ) -> Generator[GlobalBatch, None, None]:
-        """`find_last` sets `last` and `place`, at the price of reading a stream one batch ahead."""
+        """The epoch from `start`, which a run has been at, or else after `skip` of its batches.
+
+        Args:
+            sizes: each call gives the number of batches in each of the coming steps.
+            find_last: sets `last` and `place`, at the price of reading a stream one batch ahead.
+        """
         comm, start = self._comm, start or Place()
         if self._source is None:
             yield from self._received()
+        elif self.shards is not None:
+            yield from self.shards.global_batches(epoch, sizes(), start, turn, skip)
         elif self.reading == "own" and comm.size > 1:
             with self._own_cursor(epoch, start) as cursor:
-                _warn_of_another_epoch(cursor, start)
+                warn_of_another_epoch(cursor, start)
                 self.shuffle = cursor.shuffle
-                yield from self._cut_own(cursor, per_step, turn)
+                yield from self._cut_own(cursor, sizes(), turn)
         else:
             sends = self.reading == "main"
-
-            def wanted(number: int) -> bool:
-                return sends or rank_of(number, per_step, comm.size) == comm.rank
-
+            mine = (sends or rank == comm.rank for rank in ranks_of(sizes(), comm.size))
+            wanted = itertools.chain((False for _ in range(skip)), mine)
             with contextlib.closing(self._source.open(epoch, start, wanted)) as cursor:
                 self.shuffle = cursor.shuffle
                 if not sends:
                     self._compare_orders(cursor)
                 if comm.rank == 0:
-                    _warn_of_another_epoch(cursor, start)
-                global_batches = self._cut_common(cursor, per_step, find_last, keep_all=sends)
+                    warn_of_another_epoch(cursor, start)
+                cursor.skip_to(skip)
+                global_batches = self._cut_common(cursor, sizes(), find_last, keep_all=sends)
                 yield from self._sent(global_batches) if sends else global_batches
 
     def pass_over(self, epoch: Epoch) -> None:
         if self._source is not None:
             self._source.pass_over(epoch)
 
-    def loader_state(self) -> Any:
-        return self._source.reader.state() if isinstance(self._source, StreamSource) else None
+    def place_after(self, last: GlobalBatch) -> Place:
+        """Where the next epoch starts: all that is left of this one is the loader's own state."""
+        if (shards := last.place.shards) is not None:
+            return Place(shards={index: Place(state=one.state) for index, one in shards.items()})
+        source = self._source
+        return Place(state=source.reader.state() if isinstance(source, StreamSource) else None)
 
-    def expect_pass(self, epoch: Epoch) -> None:
+    def expect_pass(self, epoch: Epoch, start: int = 0) -> None:
         """Every rank calls it, ahead of a `one_per_rank` that only some of them may come to."""
-        comm = self._comm
+        comm, start = self._comm, self._checked_start(start)
+        self._pass_start = start
         if comm.size == 1:
-            self._pass = self.global_batches(epoch, 1)
+            self._pass = self._rounds(epoch, start)
         elif self.reading == "own":
             self._pass = self._own_batches(epoch)
         else:
-            rounds = self.global_batches(epoch, comm.size)
-            self._pass = Pass(comm, self._loader_id, rounds, sends=self.reading == "main")
-            if self._follows_short_pass or (self.batches is not None and self.batches < comm.size):
+            sends = self.reading == "main" or self.shards is not None
+            self._pass = Pass(comm, self._loader_id, self._rounds(epoch, start), sends)
+            is_short = self.batches is not None and self.batches - start < comm.size
+            if self._follows_short_pass or is_short:
                 self._pass.start()  # In a `zip`, a rank without a batch may never ask.
 
-    def one_per_rank(self, epoch: Epoch, *, lockstep: bool) -> Iterator[GlobalBatch]:
-        """Global batches of one batch a rank. Their `counts` can be trusted only `lockstep`."""
+    def one_per_rank(
+        self, epoch: Epoch, *, lockstep: bool, start: int = 0
+    ) -> Iterator[GlobalBatch]:
+        """Global batches of one batch a rank, from the loader's batch number `start`.
+
+        Their `counts` can be trusted only `lockstep`.
+        """
+        start = self._checked_start(start)
         if self._pass is None and not lockstep:
-            self.expect_pass(epoch)
+            self.expect_pass(epoch, start)
+        assert self._pass is None or start == self._pass_start, "expect_pass had another start"
         expected, self._pass = self._pass, None
         if expected is None or (lockstep and self.reading == "own"):
-            return self.global_batches(epoch, self._comm.size)
+            return self._rounds(epoch, start)
         return expected
+
+    def _checked_start(self, start: int) -> int:
+        start = checked_count("start", start, least=0)
+        if start and self.reads_own:
+            raise ValueError(
+                f"start={start}, but each process reads its own share of the data, so the batches "
+                "have no common order. Pass the whole loader or a paceline.Shards, with "
+                "reading='all'."
+            )
+        return start
+
+    def _rounds(self, epoch: Epoch, start: int) -> Generator[GlobalBatch, None, None]:
+        sizes = functools.partial(itertools.repeat, self._comm.size)
+        return self.global_batches(epoch, sizes, skip=start)
 
     def _own_batches(self, epoch: Epoch) -> Iterator[GlobalBatch]:
         with self._own_cursor(epoch, Place()) as cursor:  # Without a word to the others.
@@ -170,14 +202,14 @@ class BatchSharder:
     def _own_cursor(self, epoch: Epoch, start: Place) -> contextlib.closing[Cursor]:
         assert self._source is not None
         epoch = dataclasses.replace(epoch, owner=self._comm.rank)
-        return contextlib.closing(self._source.open(epoch, start, lambda _: True))
+        return contextlib.closing(self._source.open(epoch, start, itertools.repeat(True)))
 
     def _cut_common(
-        self, cursor: Cursor, per_step: int, find_last: bool, keep_all: bool
+        self, cursor: Cursor, sizes: Iterator[int], find_last: bool, keep_all: bool
     ) -> Iterator[GlobalBatch]:
         rank, size = self._comm.rank, self._comm.size
         while cursor.available(1):
-            global_batch, count = GlobalBatch([], [0] * size), 0
+            global_batch, count, per_step = GlobalBatch([], [0] * size), 0, next(sizes)
             while count < per_step and cursor.available(1):
                 batch = cursor.take()
                 global_batch.counts[count % size] += 1
@@ -191,28 +223,27 @@ class BatchSharder:
 
     def _sent(self, global_batches: Iterator[GlobalBatch]) -> Iterator[GlobalBatch]:
         comm = self._comm
-        for global_batch in global_batches:
-            shares = [global_batch.batches[rank :: comm.size] for rank in range(comm.size)]
-            place = Place(global_batch.place.taken, order=global_batch.place.order)
-            comm.broadcast(
-                _SENDING, ([[], *shares[1:]], global_batch.counts, global_batch.last, place)
-            )
-            yield dataclasses.replace(global_batch, batches=shares[0])
-            if global_batch.last:
+        for whole in global_batches:
+            place = Place(whole.place.taken, order=whole.place.order)
+            shares = [
+                GlobalBatch(whole.batches[rank :: comm.size], whole.counts, whole.last, place)
+                for rank in range(comm.size)
+            ]
+            yield dataclasses.replace(comm.scatter(_SENDING, shares), place=whole.place)
+            if whole.last:
                 return
-        comm.broadcast(_SENDING, None)
+        comm.scatter(_SENDING, [None] * comm.size)
 
     def _received(self) -> Iterator[GlobalBatch]:
-        while (sent := self._comm.broadcast(_SENDING, None)) is not None:
-            shares, counts, last, place = sent
-            yield GlobalBatch(shares[self._comm.rank], counts, last, place)
-            if last:
+        while (share := self._comm.scatter(_SENDING, None)) is not None:
+            yield share
+            if share.last:
                 return
 
-    def _cut_own(self, cursor: Cursor, per_step: int, turn: int) -> Iterator[GlobalBatch]:
+    def _cut_own(self, cursor: Cursor, sizes: Iterator[int], turn: int) -> Iterator[GlobalBatch]:
         """A rank that runs out leaves its turns to the others, so global batches stay full."""
         comm = self._comm
-        limits = [math.inf] * comm.size
+        limits, per_step = [math.inf] * comm.size, next(sizes)
         while True:
             counts, next_turn = round_robin(per_step, limits, turn)
             cursor.available(counts[comm.rank])
@@ -234,6 +265,7 @@ class BatchSharder:
             yield GlobalBatch(batches, counts, not any(limits), cursor.place(), turn)
             if not any(limits):
                 return
+            per_step = next(sizes)
 
     def _compare_orders(self, cursor: Cursor) -> None:
         if self._comm.size == 1:
@@ -266,30 +298,17 @@ def _first_to_differ(values: Sequence[int | None]) -> int | None:
     return next((rank for rank, value in enumerate(values) if value != values[0]), None)
 
 
-def _warn_of_another_epoch(cursor: Cursor, start: Place) -> None:
-    if cursor.strays:
-        warnings.warn(
-            f"The stream's own state resumes it at batch {start.taken} with another batch than the "
-            "run had coming, so samples may be lost, repeated or augmented otherwise. Put its "
-            "buffers and its own generators in its state_dict. Or use a plain DataLoader, which "
-            f"is read again up to its position even beyond {MOST_READ_AGAIN} batches.",
-            stacklevel=4,
-        )
-    elif start.order is not None and cursor.order != start.order:
-        warnings.warn(
-            "The resumed epoch starts with other batches than it did before, so some of its "
-            "samples may be lost or repeated. Make the loader's order depend on set_epoch and the "
-            "global generators alone, and shuffle a copy of a list rather than the list itself.",
-            stacklevel=4,
-        )
-
-
 _SENDING = "the sending of batches from the main process"
 
 
 def _checked_reading(reading: Reading, loader: Any, group: Group) -> Reading:
     if reading not in get_args(Reading):
         raise ValueError(f"reading={reading!r}: use 'all', 'main' or 'own'.")
+    if isinstance(loader, Shards) and reading != "all":
+        raise ValueError(
+            f"reading={reading!r}, but Shards decides by itself which process reads what. "
+            "Leave reading out."
+        )
     if group.size == 1:
         return "all"
     return _reading_of_split(reading) if is_split(loader, group) else reading
@@ -304,18 +323,6 @@ def _reading_of_split(reading: Reading) -> Reading:
     return "own"
 
 
-def _source(loader: Any, resumable: bool) -> Source:
-    if is_indexed(loader) and not isinstance(loader, Mapping):
-        return IndexedSource(loader)
-    iterable = isinstance(loader, Iterable) or is_numbered(loader)
-    if not iterable or isinstance(loader, Mapping | str | bytes | set):
-        raise TypeError(
-            f"The loader is a {type(loader).__name__}. Pass a DataLoader, a list, or any other "
-            "iterable that gives batches in a fixed order."
-        )
-    return StreamSource(loader, resumable)
-
-
 def _refuse_differences(terms: tuple[dict[str, Any], ...]) -> None:
     for rank, theirs in enumerate(terms):
         for name, value in terms[0].items():
@@ -325,32 +332,6 @@ def _refuse_differences(terms: tuple[dict[str, Any], ...]) -> None:
                     f"{name} is {value!r} on process 0 but {theirs.get(name)!r} on process {rank}. "
                     f"Give every process the same loader and settings.{own}"
                 )
-
-
-def rank_of(number: int, per_step: int, size: int) -> int:
-    """The rank that gets an epoch's batch `number`. Every step starts again at rank 0."""
-    return number % per_step % size
-
-
-def round_robin(count: int, limits: Sequence[float], first: int) -> tuple[list[int], int]:
-    """Give out `count` batches in turn from rank `first`, passing over ranks at their limit.
-
-    Returns each rank's number, and the rank whose turn comes next.
-    """
-    given = [0] * len(limits)
-    ranks = [*range(first, len(limits)), *range(first)]
-    while count and (ranks := [rank for rank in ranks if given[rank] < limits[rank]][:count]):
-        for rank in ranks:
-            given[rank] += 1
-        count -= len(ranks)
-        first = (ranks[-1] + 1) % len(limits)
-    return given, first
-
-
-def checked_count(name: str, value: Any, least: int = 1) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or int(value) < least:
-        raise ValueError(f"{name}={value!r}: give a whole number, {least} or more.")
-    return operator.index(value)
 
 
 def shard(

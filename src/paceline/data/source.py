@@ -1,8 +1,9 @@
 """What every kind of loader is reduced to: a source of epochs, read through a cursor."""
 
 import contextlib
+import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -41,6 +42,18 @@ class Place:
     first_state: Any = None  # The loader's own, as the epoch began.
     coming: int | None = None  # The next batch's fingerprint, which only a save computes,
     ahead: tuple[Any, ...] = field(default=(), compare=False)  # from that batch.
+    shards: "dict[int, Place] | None" = None  # Of a `Shards`: this rank's, by their index.
+
+
+@dataclass(slots=True)
+class GlobalBatch:
+    """The consecutive batches of one step, counted over all ranks. Each is a microbatch."""
+
+    batches: list[Any]  # This process's.
+    counts: list[int]  # How many each process has.
+    last: bool = False
+    place: Place = field(default_factory=Place)  # Just after it.
+    turn: int = 0  # The shard, or the rank that reads its own, which is first in the next one.
 
 
 class Cursor(ABC):
@@ -57,6 +70,12 @@ class Cursor(ABC):
     def take(self) -> Any:
         """The next batch, once `available` has shown one; None for one that is not wanted."""
 
+    def skip_to(self, number: int) -> bool:
+        """Whether the epoch reaches that far."""
+        while self.taken < number and self.available(1):
+            self.take()
+        return self.taken == number
+
     def remember(self) -> None:  # noqa: B027 (most cursors have nothing to remember)
         """Call before looking past the end of a step, so that `place` can still point there."""
 
@@ -72,13 +91,30 @@ class Source(ABC):
     samples: int | None = None
     batch_size: int | None = None
     seeks = False  # Whether opening an epoch again, at any place, is cheap and gives the same.
+    remembers = False  # Whether an epoch may depend on those before it, in a way that can resume.
 
     @abstractmethod
-    def open(self, epoch: Epoch, start: Place, wanted: Callable[[int], bool]) -> Cursor:
-        """`wanted` picks, by their number in the epoch, the batches that this process needs."""
+    def open(self, epoch: Epoch, start: Place, wanted: Iterator[bool]) -> Cursor:
+        """`wanted` says whether this process needs each batch from `start` to the run's end."""
 
     def pass_over(self, epoch: Epoch) -> None:  # noqa: B027 (a stream is too dear to read again)
         """Leave the loader as reading `epoch` would, where later epochs may depend on that."""
+
+
+def checked_count(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or int(value) < least:
+        raise ValueError(f"{name}={value!r}: give a whole number, {least} or more.")
+    return operator.index(value)
+
+
+def is_loader(value: Any) -> bool:
+    iterable = isinstance(value, Iterable) or is_numbered(value)
+    return iterable and not isinstance(value, Mapping | str | bytes | set)
+
+
+def is_numbered(loader: Any) -> bool:
+    by_number = hasattr(loader, "__getitem__") and hasattr(loader, "__len__")
+    return by_number and not hasattr(loader, "__iter__")
 
 
 def parts_of(loader: Any) -> list[Any]:

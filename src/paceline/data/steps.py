@@ -2,22 +2,26 @@
 
 import copy
 import dataclasses
+import functools
 import warnings
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 from weakref import WeakSet
 
 from paceline.data.checks import fingerprint_batch
 from paceline.data.progress import Progress, Saved, call_site, has_others
-from paceline.data.sharder import BatchSharder, GlobalBatch, checked_count
-from paceline.data.source import Epoch, Place, Reading
+from paceline.data.sharder import BatchSharder
+from paceline.data.source import Epoch, GlobalBatch, Place, Reading, checked_count
+from paceline.data.step_sizes import StepSizes, first_difference
 from paceline.data.streams import ONLY_ONCE, is_read_once
 from paceline.group import Group, PerProcess, comm_of
 from paceline.tensors.device import to_device
 from paceline.tensors.rng import checked_seed
 
 T = TypeVar("T")
+
+_COMPARED_AT_ONCE = 10_000  # Steps of a ramp.
 
 
 class Assignment(NamedTuple):
@@ -57,6 +61,7 @@ class _Position:
     inside_epoch: bool = False
     loader_is_there: bool = False  # So that its state need not be loaded.
     again: bool = False  # Whether the run had begun this step when it was saved.
+    given: int = 0  # The epoch's batches so far, on all ranks.
 
 
 @dataclass(slots=True)
@@ -78,46 +83,46 @@ class Steps(Generic[T]):
     Every process builds it and iterates it. A loop that is left early can be taken up again.
 
     Args:
-        batches_per_step: counted over all processes. An epoch's last step may be shorter.
+        batches_per_step: counted over all processes; a number, or a function of the step's index.
+            An epoch's last step may be shorter.
         seed: for shuffling, augmentation and the engine's draws; by default `paceline.seed`'s.
         reading: who reads a stream: "all", "main", or each process its "own".
     """
+
+    _skippable = ("settings",)
 
     def __init__(
         self,
         world: Group,
         loader: Iterable[T],
         *,
-        batches_per_step: int,
+        batches_per_step: int | Callable[[int], int],
         epochs: int | None = None,
         max_steps: int | None = None,
         seed: int | None = None,
         reading: Reading = "all",
     ) -> None:
         self._comm = comm_of(world)
-        self._per_step = checked_count("batches_per_step", batches_per_step)
+        self._sizes = StepSizes(batches_per_step)
         self._max_steps = None if max_steps is None else checked_count("max_steps", max_steps, 0)
         self._epochs = None if epochs is None else checked_count("epochs", epochs, 0)
         if epochs is None and max_steps is None:
             self._epochs = 1
         if is_read_once(loader) and (self._epochs or 0) > 1:
             raise ValueError(f"epochs={epochs}, but {ONLY_ONCE}")
-        settings = {"batches_per_step": self._per_step, "epochs": epochs, "max_steps": max_steps}
+        per_step = self._sizes.fixed or "a function"
+        settings = {"batches_per_step": per_step, "epochs": epochs, "max_steps": max_steps}
         seed = None if seed is None else checked_seed(seed)
         self._sharder = BatchSharder(
             "Steps", world, loader, reading, seed, settings, resumable=True
         )
         if self._sharder.batches == 0:
             raise ValueError(_EMPTY)
-        if self._per_step % world.size:
-            fitting = -(-self._per_step // world.size) * world.size
-            warnings.warn(
-                f"batches_per_step={batches_per_step} is not a multiple of the {world.size} "
-                f"processes, so some will be idle in every step. {fitting} would keep all busy.",
-                stacklevel=2,
-            )
+        self._origin = 0, 0, 0  # The index, epoch and batch from which these sizes have held.
+        self._compared = range(0)
+        self._has_warned_of_idling = False
+        self._check_sizes(0)
         self._seed = self._sharder.seed
-        self._reads_own = "own" in (reading, self._sharder.reading)  # A lone rank's reads "all".
         self._position = self._last_start = _Position()
         self._progress = Progress(self._comm)
         self._others = self._comm.context.attachment(WeakSet[Steps[Any]], self._comm.name)
@@ -135,8 +140,7 @@ class Steps(Generic[T]):
                 "len(steps) is unknown, because the loader has no length. "
                 "Give max_steps and no epochs, or give the loader a __len__."
             )
-        total = self._epochs * -(-self._sharder.batches // self._per_step)
-        return total if self._max_steps is None else min(total, self._max_steps)
+        return self._end(self._max_steps)
 
     def __bool__(self) -> bool:
         return True
@@ -180,12 +184,21 @@ class Steps(Generic[T]):
             turn,
             state["inside_epoch"],
             again=state.get("again", False),
+            given=self._given(state, place),
         )
+        self._origin = tuple(state.get("origin", (0, 0, 0)))
         self._progress.step = None
 
-    def _plan_load(self, saved: dict[str, Any]) -> dict[str, Any]:
-        self._saved_place(saved)
-        return saved
+    def _plan_load(
+        self, saved: dict[str, Any], skip: frozenset[str] = frozenset()
+    ) -> dict[str, Any]:
+        if "settings" not in skip or "fit" not in saved or not self._other_sizes(saved):
+            self._saved_place(saved)
+            return saved
+        fit = saved["fit"] | {"batches_per_step": self._saved_sizes(saved["index"])}
+        given = self._given(saved, self._saved_place(saved | {"fit": fit}))
+        origin = saved["index"], saved["epoch"], given
+        return saved | {"fit": fit, "given": given, "origin": origin}
 
     def _plan_save(self, objects: Mapping[str, Any]) -> Saved:
         state, progress = self.state_dict(), self._progress
@@ -210,18 +223,66 @@ class Steps(Generic[T]):
             "turn": position.turn,
             "inside_epoch": position.inside_epoch,
             "again": position.again,
-            "fit": self._fit(),
+            "given": position.given,
+            "origin": self._origin,
+            "fit": {"batches_per_step": self._saved_sizes(position.index), **self._fit()},
             "data": dict(self._sharder.data),
         }
-        place = dict(vars(position.place))
-        for batch in place.pop("ahead"):
-            place["coming"] = fingerprint_batch(batch)
-        place = copy.deepcopy(place)
-        differs = self._sharder.reading == "own" or self._sharder.has_state
+        place, sharder = _as_state(position.place), self._sharder
+        differs = sharder.reading == "own" or sharder.has_state or sharder.shards is not None
         return state | {"place": PerProcess(place) if differs else place}
+
+    def _end(self, most: int | None) -> int:
+        """The index at which the epochs end, or `most`. The loader has a length."""
+        assert self._epochs is not None and self._sharder.batches is not None
+        (index, epoch, given), batches = self._origin, self._sharder.batches
+        epochs = max(0, self._epochs - epoch)
+        index = self._sizes.after(index, min(1, epochs), batches - given, most)
+        return self._sizes.after(index, max(0, epochs - 1), batches, most)
+
+    def _within_run(self, index: int) -> int:
+        """A function need not have a size for the steps after `max_steps`."""
+        return index if self._max_steps is None else min(index, self._max_steps)
+
+    def _check_sizes(self, index: int) -> None:
+        """For this step and, where they are sure to come, many after it. It may communicate."""
+        sizes, comm = self._sizes, self._comm
+        if sizes.fixed is not None:
+            self._warn_of_idling(f"batches_per_step={sizes.fixed}", sizes.fixed, "every step")
+            return
+        if index not in self._compared and index != self._max_steps:
+            end = self._within_run(index + _COMPARED_AT_ONCE)
+            if self._epochs is not None and self._sharder.batches is not None:
+                end = max(index + 1, self._end(end))
+            elif self._max_steps is None:  # Any step may be the last.
+                end = index + 1
+            ours = sizes.changes(index, end)
+            found = comm.all_gather("the comparison of batches_per_step", ours)
+            for rank, theirs in enumerate(found):
+                if difference := first_difference(found[0], theirs):
+                    raise ValueError(
+                        f"batches_per_step({difference[0]}) is {difference[1]} on process 0 but "
+                        f"{difference[2]} on process {rank}. It counts the batches of all "
+                        "processes, so give each the same function."
+                    )
+            self._compared = range(index, end)
+            for at, size in ours:
+                self._warn_of_idling(f"batches_per_step({at})={size}", size, "such steps")
+
+    def _warn_of_idling(self, setting: str, per_step: int, when: str) -> None:
+        size = self._comm.size
+        if per_step % size and not self._has_warned_of_idling:
+            self._has_warned_of_idling = True
+            warnings.warn(
+                f"{setting} is not a multiple of the {size} processes, so some will be idle in "
+                f"{when}. {-(-per_step // size) * size} would keep all busy.",
+                stacklevel=4,
+            )
 
     def _next(self, epoch: _Open) -> Step[T]:
         start = self._position
+        self._check_sizes(start.index)
+        self._sizes.confirm(start.index)
         opens = epoch.global_batches is None or epoch.at is not start  # As after a load.
         if opens:
             epoch.close()
@@ -264,9 +325,8 @@ class Steps(Generic[T]):
         self._epochs_begun = max(self._epochs_begun, start.epoch + 1)
         place = Place(first_state=start.place.state) if start.loader_is_there else start.place
         epoch = Epoch(self._seed, start.epoch)
-        return self._sharder.global_batches(
-            epoch, self._per_step, place, start.turn, find_last=True
-        )
+        sizes = functools.partial(self._sizes.between, start.index, self._max_steps)
+        return self._sharder.global_batches(epoch, sizes, place, start.turn, find_last=True)
 
     def _is_over(self) -> bool:
         position = self._position
@@ -277,24 +337,47 @@ class Steps(Generic[T]):
     def _step(self, global_batch: GlobalBatch) -> Step[T]:
         device, position = self._comm.device, self._position
         batches = [to_device(batch, device) for batch in global_batch.batches]
-        assignment = Assignment(self._comm.ranks, global_batch.counts, self._seed, self._reads_own)
+        reads_own = self._sharder.reads_own
+        assignment = Assignment(self._comm.ranks, global_batch.counts, self._seed, reads_own)
         return Step(position.index, position.epoch, global_batch.last, batches, assignment)
 
     def _after(self, global_batch: GlobalBatch) -> _Position:
         index, epoch = self._position.index + 1, self._position.epoch
         if not global_batch.last:
-            return _Position(index, epoch, global_batch.place, global_batch.turn, inside_epoch=True)
-        return _Position(
-            index, epoch + 1, Place(state=self._sharder.loader_state()), loader_is_there=True
-        )
+            place, turn = global_batch.place, global_batch.turn
+            given = self._position.given + sum(global_batch.counts)
+            return _Position(index, epoch, place, turn, inside_epoch=True, given=given)
+        place = self._sharder.place_after(global_batch)
+        return _Position(index, epoch + 1, place, loader_is_there=place.shards is None)
 
     def _fit(self) -> dict[str, Any]:
-        own = self._sharder.reading == "own"
-        return {
-            "batches_per_step": self._per_step,
-            **self._sharder.shape,
-            "own_readers": self._comm.size if own else None,
-        }
+        """What a resumed run must find unchanged, whatever it skips."""
+        own, shards = self._sharder.reading == "own", self._sharder.shards
+        fit = self._sharder.shape | {"own_readers": self._comm.size if own else None}
+        return fit if shards is None else fit | {"shards": shards.count}
+
+    def _saved_sizes(self, index: int) -> int | list[tuple[int, int]]:
+        """Of a function, only the steps so far: a change to later ones simply takes effect."""
+        return self._sizes.fixed or self._sizes.changes(0, self._within_run(index))
+
+    def _other_sizes(self, state: dict[str, Any]) -> str | None:
+        """A line for an error, where the saved run had another `batches_per_step`."""
+        saved, fixed, index = state["fit"]["batches_per_step"], self._sizes.fixed, state["index"]
+        if isinstance(saved, int) and fixed is not None:
+            return None if saved == fixed else f"batches_per_step: saved {saved}, now {fixed}"
+        end = self._within_run(index)
+        then = [one for one in ([(0, saved)] if isinstance(saved, int) else saved) if one[0] < end]
+        found = first_difference(then, self._sizes.changes(0, end))
+        return found and f"batches_per_step at step {found[0]}: saved {found[1]}, now {found[2]}"
+
+    def _given(self, state: dict[str, Any], place: Place) -> int:
+        """Earlier releases did not save it, and their steps were all of one size."""
+        if "given" in state:
+            return int(state["given"])
+        if self._sharder.reading != "own" or self._sharder.batches is None:
+            return place.taken
+        per_step: int = state["fit"]["batches_per_step"]
+        return int(state["index"] % -(-self._sharder.batches // per_step)) * per_step
 
     def _other_data(self, state: dict[str, Any]) -> str | None:
         """A warning, where the loader was built over other rows than the saved run's."""
@@ -340,19 +423,22 @@ class Steps(Generic[T]):
         same_readers = saved["own_readers"] == current["own_readers"]
         if not (same_readers or state["inside_epoch"]):  # Between epochs, all start afresh.
             saved |= {name: current[name] for name in ("own_readers", "samples")}
-        if saved != current:
-            lines = "".join(
-                f"\n  {_FIT_WORDS[name]}: saved {saved[name]}, now {value}"
-                for name, value in current.items()
-                if saved[name] != value
-            )
-            raise ValueError(
-                f"The saved position does not fit these Steps.{lines}\nUse the data and settings "
-                "that the run began with, or load the other state without the steps."
-            )
+        lines = [
+            f"{words}: saved {saved.get(name)}, now {current.get(name)}"
+            for name, words in _FIT_WORDS.items()
+            if saved.get(name) != current.get(name)
+        ]
+        cure = _AS_IT_BEGAN
+        if other_sizes := self._other_sizes(state):
+            lines, cure = [other_sizes, *lines], f"{cure} {_SKIP_SETTINGS}"
+        if lines:
+            shown = "".join(f"\n  {line}" for line in lines)
+            raise ValueError(f"The saved position does not fit these Steps.{shown}\n{cure}")
         place = state["place"]
         if not same_readers:
             return Place()
+        if self._sharder.shards is not None:
+            return _with_shards(self._sharder.shards.own, place.saved or (place.value,))
         if isinstance(place, PerProcess):
             own = current["own_readers"] is not None
             has_own = own and place.value is not None
@@ -364,12 +450,42 @@ class Steps(Generic[T]):
         return Place(**place)
 
 
+def _as_state(place: Place) -> dict[str, Any]:
+    state = dict(vars(place))
+    for batch in state.pop("ahead"):
+        state["coming"] = fingerprint_batch(batch)
+    shards, state = state.pop("shards"), copy.deepcopy(state)
+    if shards is not None:
+        state["shards"] = {index: _as_state(one) for index, one in shards.items()}
+    return state
+
+
+def _with_shards(own: range, saved: tuple[dict[str, Any], ...]) -> Place:
+    """This rank's place, from those of the ranks that read its shards in the saved run."""
+    if "shards" not in saved[0]:  # It had not begun.
+        return Place()
+    found = {index: one for place in saved for index, one in place["shards"].items()}
+    if missing := [index for index in own if index not in found]:
+        raise ValueError(
+            f"The saved position lacks shard {missing[0]}, which another process read. Save and "
+            "load the Steps with Checkpoints, which keeps every process's part."
+        )
+    return Place(saved[0]["taken"], shards={index: Place(**found[index]) for index in own})
+
+
 _FIT_WORDS = {
-    "batches_per_step": "batches_per_step",
     "samples": "dataset length",
     "batch_size": "batch size",
     "own_readers": "processes that read their own share",
+    "shards": "count of Shards",
 }
+_AS_IT_BEGAN = (
+    "Use the data and settings that the run began with, or load the other state without the steps."
+)
+_SKIP_SETTINGS = (
+    "To go on from the saved position with the script's batches_per_step, load with "
+    'skip=("steps.settings",), with your name for the Steps.'
+)
 _EMPTY = (
     "The loader is empty: it gives no batches. Check the dataset, and that drop_last does not "
     "drop its only batch."

@@ -3,13 +3,15 @@
 import copy
 import inspect
 import logging
+import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from paceline.data import checks
+from paceline.data.indexed import IndexedSource, is_indexed
 from paceline.data.readers import Reader, has_state, reader_for
 from paceline.data.source import (
     Cursor,
@@ -17,6 +19,7 @@ from paceline.data.source import (
     LoaderGenerators,
     Place,
     Source,
+    is_loader,
     length_of,
     set_epoch,
 )
@@ -32,10 +35,20 @@ ONLY_ONCE = (
 )
 
 
+def source_for(loader: Any, resumable: bool) -> Source:
+    if not is_loader(loader):
+        raise TypeError(
+            f"The loader is a {type(loader).__name__}. Pass a DataLoader, a list, or any other "
+            "iterable that gives batches in a fixed order."
+        )
+    return IndexedSource(loader) if is_indexed(loader) else StreamSource(loader, resumable)
+
+
 class StreamSource(Source):
     def __init__(self, loader: Any, resumable: bool) -> None:
         self._loader = loader
         self.reader = reader_for(loader, resumable)
+        self.remembers = has_state(loader)
         self._last_opened: Epoch | None = None
         if isinstance(loader, DataLoader):
             if loader.num_workers > 1 and not loader.in_order:
@@ -48,7 +61,7 @@ class StreamSource(Source):
         # A DataLoader notes that its length was asked for, and later warns on that ground.
         self.batches = length_of(copy.copy(loader) if type(loader) is DataLoader else loader)
 
-    def open(self, epoch: Epoch, start: Place, wanted: Callable[[int], bool]) -> Cursor:
+    def open(self, epoch: Epoch, start: Place, wanted: Iterator[bool]) -> Cursor:
         if epoch == self._last_opened and is_read_once(self._loader):
             raise ValueError(f"The loader cannot go back to batch {start.taken}: {ONLY_ONCE}")
         self._last_opened = epoch
@@ -115,6 +128,24 @@ class StreamSource(Source):
         return cursor
 
 
+def warn_of_another_epoch(cursor: Cursor, start: Place) -> None:
+    if cursor.strays:
+        warnings.warn(
+            f"The stream's own state resumes it at batch {start.taken} with another batch than the "
+            "run had coming, so samples may be lost, repeated or augmented otherwise. Put its "
+            "buffers and its own generators in its state_dict. Or use a plain DataLoader, which "
+            f"is read again up to its position even beyond {MOST_READ_AGAIN} batches.",
+            stacklevel=4,
+        )
+    elif start.order is not None and cursor.order != start.order:
+        warnings.warn(
+            "The resumed epoch starts with other batches than it did before, so some of its "
+            "samples may be lost or repeated. Make the loader's order depend on set_epoch and the "
+            "global generators alone, and shuffle a copy of a list rather than the list itself.",
+            stacklevel=4,
+        )
+
+
 def is_read_once(loader: Any) -> bool:
     """A class with a `__next__` may well start again in an `__iter__` of its own."""
     restarts = inspect.isfunction(getattr(type(loader), "__iter__", None))
@@ -158,12 +189,6 @@ class _StreamCursor(Cursor):
     def take(self) -> Any:
         self.taken += 1
         return self._read.popleft()
-
-    def skip_to(self, number: int) -> bool:
-        """Whether the stream reaches that far."""
-        while self.taken < number and self.available(1):
-            self.take()
-        return self.taken == number
 
     def fingerprint_at(self, number: int) -> int | None:
         is_there = self.skip_to(number) and self.available(1)

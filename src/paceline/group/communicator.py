@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -14,7 +14,7 @@ import xxhash
 from paceline.group.context import DistributedContext
 from paceline.group.monitor.diagnosis import RULE, describe_calls
 from paceline.group.monitor.flight_recorder import Call, FlightRecorder, OutOfStepError, TrackedCall
-from paceline.group.packing import pack, unpack
+from paceline.group.packing import NOTHING, pack, unpack
 from paceline.group.transport import LoneTransport, Transport
 
 _LOOP_ADVICE = (
@@ -153,6 +153,26 @@ class Communicator:
             return [packed]
         with self.agreed(what, len(packed)) as longest:
             return self._exchange(packed, longest)
+
+    def all_to_all(self, what: str, parts: Sequence[memoryview]) -> list[memoryview]:
+        """Send `parts[rank]`, which may be empty, to that member alone. Gives each sender's."""
+        if self.size == 1:
+            return list(parts)
+        sent = [NOTHING if rank == self.rank else part for rank, part in enumerate(parts)]
+        lengths = list(map(len, sent))
+        with self.agreed(what):
+            rows = self.host.all_to_all_uneven(_bytes_tensor(sum(lengths), *sent), lengths)
+        received = [row.numpy().data for row in rows]
+        received[self.rank] = parts[self.rank]
+        return received
+
+    def scatter(self, what: str, values: Sequence[Any] | None) -> Any:
+        """This member's of the `values` that rank 0 passes."""
+        parts = [NOTHING] * self.size
+        if values is not None:
+            parts[1:] = [pack([value]) for value in values[1:]]
+        packed = self.all_to_all(what, parts)[0]
+        return unpack(packed)[0] if values is None else values[0]
 
     def _exchange(self, packed: memoryview, longest: int) -> list[memoryview]:
         message = _bytes_tensor(8 + longest, len(packed).to_bytes(8), packed)

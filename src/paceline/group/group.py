@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from paceline.group import reduction
 from paceline.group.communicator import Communicator
-from paceline.group.packing import pack, unpack
+from paceline.group.packing import NOTHING, pack, unpack
 from paceline.group.subgroups import axes_of, mesh_of
 from paceline.tensors.rng import checked_seed
 
@@ -121,20 +121,27 @@ class Group:
             return [by_position[index] for index in range(self.rank, len(items), self.size)]
         return list(itertools.islice(items, self.rank, None, self.size))
 
-    def gather(self, items: Iterable[T]) -> list[T]:
+    def gather(self, items: Iterable[T], to: Literal["all", "main"] = "all") -> list[T]:
         """Every member's items in one list, interleaved by rank: the inverse of `split`.
 
         Members may bring any number of items, of any kind. `gather([x])` is a list by rank.
-        Tensors arrive on the CPU.
+        Tensors arrive on the CPU. With `to="main"`, the others receive nothing, and get `[]`.
         """
+        if not isinstance(to, str) or to not in ("all", "main"):
+            raise ValueError(f"to={to!r}: use 'all' or 'main'.")
         single = isinstance(items, torch.Tensor | np.ndarray | Mapping | str | bytes)
         if single or not isinstance(items, Iterable):
             raise TypeError(
                 f"gather takes an iterable of items, not a bare {type(items).__name__}. "
                 "For one value from each process, write gather([value])."
             )
-        shares = map(unpack, self._comm.exchange("gather", pack(items, for_gather=True)))
-        turns = itertools.zip_longest(*shares, fillvalue=_NO_ITEM)
+        packed = pack(items, for_gather=True)
+        if to == "all":
+            shares = self._comm.exchange("gather", packed)
+        else:
+            parts = [packed, *[NOTHING] * (self.size - 1)]
+            shares = self._comm.all_to_all("gather(to='main')", parts)
+        turns = itertools.zip_longest(*map(unpack, shares), fillvalue=_NO_ITEM)
         gathered: list[Any] = [item for turn in turns for item in turn if item is not _NO_ITEM]
         return gathered
 

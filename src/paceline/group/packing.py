@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from paceline.tensors.memory import as_bytes
 from paceline.tensors.sharded import plain_if_replicated
 
+NOTHING = memoryview(b"")  # What no items pack to.
+
 
 def pack(items: Iterable[Any], *, for_gather: bool = False) -> memoryview:
     """Each item is copied as it is consumed, so a generator never holds two on the device.

@@ -5,7 +5,7 @@ import functools
 import math
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Literal
@@ -71,6 +71,10 @@ class Transport(ABC):
         """Send each member its equal part of a flat tensor. What it returns waits for the rows."""
 
     @abstractmethod
+    def all_to_all_uneven(self, message: Tensor, lengths: Sequence[int]) -> Sequence[Tensor]:
+        """The same for bytes on the CPU, in parts of any `lengths`. It gives each sender's part."""
+
+    @abstractmethod
     def allocate(self, count: int, dtype: torch.dtype) -> AllReduceBuffer:
         """`count` zeros on the device, wherever this transport sums them fastest."""
 
@@ -102,6 +106,9 @@ class LoneTransport(Transport):
 
     def start_all_to_all(self, tensor: Tensor) -> Callable[[], Tensor]:
         return lambda: tensor[None]
+
+    def all_to_all_uneven(self, message: Tensor, lengths: Sequence[int]) -> Sequence[Tensor]:
+        return [message]
 
     def allocate(self, count: int, dtype: torch.dtype) -> AllReduceBuffer:
         tensor = torch.zeros(count, dtype=dtype, device=self._device)
@@ -160,6 +167,12 @@ class TorchTransport(Transport):
             return received.view(self.size, -1)
 
         return rows
+
+    def all_to_all_uneven(self, message: Tensor, lengths: Sequence[int]) -> Sequence[Tensor]:
+        coming = self.start_all_to_all(torch.tensor(lengths, device="cpu"))().view(-1).tolist()
+        received, options = message.new_empty(sum(coming)), dist.AllToAllOptions()
+        self._wait(self._group.alltoall_base(received, message, coming, list(lengths), options))
+        return received.split_with_sizes(coming)
 
     def allocate(self, count: int, dtype: torch.dtype) -> AllReduceBuffer:
         tensor = torch.zeros(count, dtype=dtype, device=self._device)

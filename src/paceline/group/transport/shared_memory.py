@@ -10,7 +10,7 @@ import mmap
 import os
 import secrets
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import timedelta
 
@@ -109,6 +109,24 @@ class SharedMemoryTransport(Transport):
             for target, row in zip(targets, rows, strict=True):
                 target.copy_(row.view(piece.shape)[self.rank])
         return lambda: received
+
+    def all_to_all_uneven(self, message: Tensor, lengths: Sequence[int]) -> Sequence[Tensor]:
+        """Each message goes by in its sender's window, and the others copy out their parts."""
+        table = self.all_gather(torch.tensor(lengths, device="cpu")).tolist()
+        starts = [sum(row[: self.rank]) for row in table]
+        received = [message.new_empty(row[self.rank]) for row in table]
+        longest = max(map(sum, table))
+        for at in range(0, longest, _WINDOW_BYTES):
+            self._turn ^= 1
+            rows = self._rows(self._turn, torch.uint8, _WINDOW_BYTES)
+            piece = message[at : at + _WINDOW_BYTES]
+            rows[self.rank][: len(piece)] = piece
+            self._signals.meet(longest, may_spin=True)
+            for target, row, start in zip(received, rows, starts, strict=True):
+                first, end = max(start, at), min(start + len(target), at + _WINDOW_BYTES)
+                if first < end:
+                    target[first - start : end - start] = row[first - at : end - at]
+        return received
 
     def allocate(self, count: int, dtype: torch.dtype) -> AllReduceBuffer:
         self._take_turn()
