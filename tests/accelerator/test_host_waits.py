@@ -151,6 +151,33 @@ def test_the_same_bits_cost_none(world, strategy):
         assert_same(got, case.run_plainly(batches, 3)[0], 1e-9)
 
 
+@every
+@distributed(1, 2)
+def test_side_metrics_and_a_loss_over_the_whole_step_have_none(world, strategy):
+    case = Case(weighs_on_device=True)
+    model, optimizer = case.start()
+    engine = paceline.Engine(world, model, optimizer, strategy=strategy)
+    with warnings.catch_warnings(action="ignore"):
+        steps = paceline.Steps(world, list(case.batches(3 * STEADY.stop)), batches_per_step=3)
+
+    def measured(batch):
+        loss = case.loss(model, batch)
+        return paceline.Loss(loss.value, loss.weight, metrics={"again": loss.value})
+
+    def work(step):
+        results.append(engine.backward(measured, step))
+        engine.backward(
+            lambda batch: model(batch["rows"], [0]),
+            step,
+            step_loss=lambda all: torch.cat(all).std(),
+        )
+        engine.step()
+
+    results = []
+    assert waits_in_steady_steps(steps, work) == []
+    assert all(result.metrics["again"] == result.loss for result in results)
+
+
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @every
 @distributed(1, 2)

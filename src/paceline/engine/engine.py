@@ -185,7 +185,7 @@ class Engine:
         loop = backend.axes.data.begin_loop()
         self._train_step.replicas.hold()
         writes = PredictWrites(self._train_step.buffers)
-        sharder.expect_pass(Epoch(seed, None))
+        sharder.expect_pass(Epoch(seed, None), start)
         return predictions(backend, fn, sharder, seed, start, loop, writes)
 
     def init_weights(self, fn: Callable[[nn.Module], object] | None = None) -> None:

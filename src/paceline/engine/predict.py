@@ -31,7 +31,7 @@ def predictions(
     lockstep = backend.registry.needs_lockstep(comm)
     generators, evaluating = Generators(), _EvalMode(backend.model)
     position, trace = start + comm.rank, 0
-    for found in sharder.one_per_rank(Epoch(seed, None), lockstep=lockstep):
+    for found in sharder.one_per_rank(Epoch(seed, None), lockstep=lockstep, start=start):
         for index in range(max(found.counts) if lockstep else len(found.batches)):
             is_real = index < len(found.batches)
             batch = to_device(found.batches[index], comm.device) if is_real else NO_BATCH

@@ -12,6 +12,7 @@ from torch import nn
 
 import paceline
 from paceline._torch.distributed import backends
+from paceline._torch.tensors import take_contents
 from paceline.parallel.megatron.library import core
 from tests.conformance import CHECKS, Run, Subject, batches_of, reference, uneven_data
 from tests.harness import distributed, run
@@ -203,3 +204,33 @@ def test_the_example_learns_alike_on_any_layout_and_resumes(tmp_path):
     )
     assert first + second == pytest.approx(whole, abs=2e-3)
     assert whole[-1] < whole[0] - 0.2
+
+
+@distributed(2)
+def test_first_weights_and_a_loss_over_the_whole_step_on_either_axis(world):
+    def whole(outputs):
+        rows = torch.cat(outputs)
+        return (rows @ rows.T).logsumexp(1).mean()
+
+    def fill(module):
+        for parameter in module.parameters(recurse=False):
+            parameter.normal_(std=0.3)
+
+    found = []
+    for tensor in (1, 2):
+        with laid_out(world, tensor) as grid:
+            model = megatron_gpt(tensor)
+            for parameter in model.parameters():
+                take_contents(
+                    parameter, torch.empty_like(parameter, device="meta").requires_grad_()
+                )
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            engine = paceline.Engine(grid, model, optimizer, strategy=paceline.Megatron(), seed=1)
+            engine.init_weights(fill)
+            batches = grid.data.split([tokens for tokens, _ in batches_of(9)])
+            engine.backward(
+                lambda one, gpt=model: logits(gpt, one).mean(1), batches, step_loss=whole
+            )
+            found.append((engine.step().grad_norm, engine.weights()))
+    assert found[0][0] > 0
+    assert_same(*found)
