@@ -212,6 +212,20 @@ def test_a_kept_sampler_with_a_memory_resumes(world):
     assert whole_steps(world, resumed) == want[stop:]
 
 
+def test_a_position_saved_on_a_grid_resumes_without_one(tmp_path):
+    def part(world, tensor, length):
+        data = world.grid(tensor=tensor).data
+        steps = Steps(data, shards_of((3, 1, 5), Resumable), batches_per_step=3)
+        checkpoints = paceline.Checkpoints(world, tmp_path, {"steps": steps})
+        checkpoints.load()
+        found = whole_steps(data, itertools.islice(steps, length))
+        checkpoints.save(steps.state_dict()["index"])
+        checkpoints.wait()
+        return found
+
+    assert run(2, part, 2, 1)[0] + run(3, part, 1, 9)[0] == cut(interleaved((3, 1, 5)), 3)
+
+
 @distributed(2)
 def test_an_indexed_shard_loads_nothing_again(world):
     def start():

@@ -438,7 +438,7 @@ class Steps(Generic[T]):
         if not same_readers:
             return Place()
         if self._sharder.shards is not None:
-            return _with_shards(self._sharder.shards.own, place.saved or (place.value,))
+            return _with_shards(self._sharder.shards.own, place)
         if isinstance(place, PerProcess):
             own = current["own_readers"] is not None
             has_own = own and place.value is not None
@@ -460,9 +460,10 @@ def _as_state(place: Place) -> dict[str, Any]:
     return state
 
 
-def _with_shards(own: range, saved: tuple[dict[str, Any], ...]) -> Place:
+def _with_shards(own: range, places: PerProcess) -> Place:
     """This rank's place, from those of the ranks that read its shards in the saved run."""
-    if "shards" not in saved[0]:  # It had not begun.
+    saved = [one for one in (*(places.saved or ()), places.value) if one is not None]
+    if "shards" not in saved[-1]:  # It had not begun.
         return Place()
     found = {index: one for place in saved for index, one in place["shards"].items()}
     if missing := [index for index in own if index not in found]:
@@ -470,7 +471,7 @@ def _with_shards(own: range, saved: tuple[dict[str, Any], ...]) -> Place:
             f"The saved position lacks shard {missing[0]}, which another process read. Save and "
             "load the Steps with Checkpoints, which keeps every process's part."
         )
-    return Place(saved[0]["taken"], shards={index: Place(**found[index]) for index in own})
+    return Place(saved[-1]["taken"], shards={index: Place(**found[index]) for index in own})
 
 
 _FIT_WORDS = {

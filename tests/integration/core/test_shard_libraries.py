@@ -79,8 +79,10 @@ def test_hugging_face_shards_resume_by_their_state(json_files):
     assert once == 2 * sum(LENGTHS)
     log.unlink()
     assert in_parts(open_shard, json_files / "run", [(2, 3), (3, 3), (1, 99)]) == want
-    # At each of two restarts, the shards still open had read one batch ahead.
-    assert once < len(log.read_text().split()) <= once + 2 * 3 * 2
+    # At each restart, three shards are open. Each had read a batch ahead, and `batch` itself
+    # resumes by making its last batch again.
+    restarts, shards, rows = 2, 3, 2 * 2
+    assert once < len(log.read_text().split()) <= once + restarts * shards * rows
 
 
 @pytest.mark.parametrize("kind", ["shuffled", "workers"])
