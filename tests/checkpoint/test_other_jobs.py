@@ -13,11 +13,12 @@ import torch
 from torch import nn
 
 from paceline import Checkpoints, Engine
-from paceline.checkpoint.export import open_checkpoint, stored_weights
+from paceline.checkpoint.export import stored_weights
 from paceline.checkpoint.format.manifest import Manifest
 from paceline.checkpoint.format.weight_files import write_weights
 from paceline.checkpoint.storage.lock import lock_folder
 from paceline.checkpoint.storage.pinning import PinnedFolder
+from paceline.checkpoint.weights import open_checkpoint
 from paceline.model import loading
 from tests.checkpoint.states import Holder, assert_same, load, numbered, save, visible
 from tests.harness import distributed, run

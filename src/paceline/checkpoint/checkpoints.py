@@ -4,7 +4,7 @@ import logging
 import operator
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -12,12 +12,21 @@ from typing import Any, SupportsIndex, TypeVar
 
 import xxhash
 
-from paceline.checkpoint import replica_check
+from paceline.checkpoint import adapters, replica_check
 from paceline.checkpoint.agreement import on_main, together
 from paceline.checkpoint.format.reader import Reader
+from paceline.checkpoint.frozen import FrozenWeights, Records, without
 from paceline.checkpoint.loading import Load, choose
-from paceline.checkpoint.objects import Generator, Moment, SavedGenerator, Stateful, expect_load
+from paceline.checkpoint.objects import (
+    Generator,
+    Moment,
+    SavedGenerator,
+    Stateful,
+    expect_load,
+    weights_of,
+)
 from paceline.checkpoint.planning import SavePlan, holdings
+from paceline.checkpoint.skipping import Skip
 from paceline.checkpoint.staging import Snapshot, StagingBuffers, Survey
 from paceline.checkpoint.storage import commit, folder as folders
 from paceline.checkpoint.storage.lock import Lock, lock_folder
@@ -45,6 +54,7 @@ class Checkpoints:
         state: names, and for each anything with `state_dict` and `load_state_dict`, or a random
             generator.
         keep: how many checkpoints to leave after each save; by default all.
+        trainable_only: leave frozen weights out. A load then needs the same ones in place.
     """
 
     def __init__(
@@ -54,12 +64,15 @@ class Checkpoints:
         state: Mapping[str, Stateful | Generator],
         *,
         keep: int | None = None,
+        trainable_only: bool = False,
     ) -> None:
         self._comm = comm_of(world)
         self._world = world
         self._folder = _checked_folder(folder)
         self._objects = _checked_objects(state, world.rank)
         self._keep = None if keep is None else _whole_number("keep", keep, least=1)
+        if not isinstance(trainable_only, bool):
+            raise TypeError(f"trainable_only={trainable_only!r}: give True or False.")
         self._background = self._comm.context.attachment(Background)
         self._buffers = StagingBuffers(world.device)
         self._plan: SavePlan | None = None
@@ -70,6 +83,11 @@ class Checkpoints:
         self._saves = 0
         self._told_of_difference = False
         expect_load(self._objects)
+        self._frozen = {
+            name: FrozenWeights(name, obj)
+            for name, obj in self._objects.items()
+            if trainable_only and weights_of(obj) is not None
+        }
 
     def save(self, step: SupportsIndex) -> None:
         """Copy the state, and write it in the background. Every process calls it.
@@ -79,7 +97,7 @@ class Checkpoints:
         for obj in self._objects.values():
             if hasattr(obj, "_settle"):  # An engine, whose state_dict may not communicate.
                 obj._settle(self._comm)
-        number, survey, plan = self._prepare(step)
+        number, survey, plan = self._prepare(step, self._to_leave_out())
         if self._side is None:
             self._open_folder(number)
             self._side = background_comm(self._comm)
@@ -98,19 +116,31 @@ class Checkpoints:
         if self._write is not None:
             self._write.finish()
 
-    def load(self, step: SupportsIndex | None = None) -> int | None:
+    def load(self, step: SupportsIndex | None = None, *, skip: Iterable[str] = ()) -> int | None:
         """Restore `step`, or the newest whole checkpoint. Every process calls it.
 
         Returns the step, or None where nothing has been saved. A checkpoint that does not fit
         raises ValueError before any state is changed.
+
+        Args:
+            skip: what stays as the script has built it: names from `state`, or parts of them. For
+                an Engine called "engine", "engine.settings" keeps the optimizers' settings and the
+                schedulers, which are advanced to the saved step, and with "engine.optimizer" only
+                the weights load. For Steps, "steps.settings" keeps `batches_per_step`.
         """
 
-        def begin() -> int | None:
+        def begin() -> tuple[int | None, Skip]:
             self.wait()
-            return None if step is None else _whole_number("step", step)
+            return None if step is None else _whole_number("step", step), Skip.of(
+                skip, self._objects
+            )
 
         expect_load(self._objects)
-        wanted = _agreed_step(together(self._comm, _LOAD, begin))
+        steps, skips = zip(*together(self._comm, _LOAD, begin), strict=True)
+        wanted, skipped = _agreed("step", steps), skips[self._comm.rank]
+        _agreed("skip", [one.spelled() for one in skips])
+        for frozen in self._frozen.values():
+            frozen.before_load()
         choice = choose(self._comm, self._folder, wanted)
         self._damaged |= set(choice.damaged)
         for notice in choice.notices() if self._world.is_main else ():
@@ -118,15 +148,41 @@ class Checkpoints:
         if choice.found is None:
             return None
         path, manifest = choice.found
-        load = Load(Reader(path, manifest, self._comm.rank, self._comm.size), self._objects)
-        for stage in (load.plan, load.read, partial(load.hand_over, self._world.device)):
+        reader = Reader(path, manifest, self._comm.rank, self._comm.size)
+        together(self._comm, _LOAD, lambda: reader.names)  # Reading may fail on one process.
+        load = Load(reader, self._objects, skipped)
+        load.check_frozen(self._comm)
+
+        def plan() -> None:
+            load.plan()
+            if self._world.is_main and (notice := load.notice()):
+                warnings.warn(notice, stacklevel=4)
+
+        for stage in (plan, load.read, partial(load.hand_over, self._world.device)):
             together(self._comm, _LOAD, stage)
+        for name in self._frozen.keys() - skipped.names:
+            self._frozen[name].loaded(reader.notes("frozen").get(name))
         return manifest.step
 
     def __repr__(self) -> str:
         return f"Checkpoints({str(self._folder)!r}, {list(self._objects)}, keep={self._keep})"
 
-    def _prepare(self, step: SupportsIndex) -> tuple[int, Survey, SavePlan]:
+    def _to_leave_out(self) -> dict[str, Records]:
+        found = {}
+        for name, frozen in self._frozen.items():
+            found[name], changed = frozen.to_leave_out(self._comm, _SAVE)
+            if changed and self._world.is_main:
+                warnings.warn(
+                    f"In {name!r}, {listed(changed, str)} are frozen but have changed since the "
+                    "start, so they are saved despite trainable_only. Load any base weights before "
+                    "you build Checkpoints.",
+                    stacklevel=3,
+                )
+        return found
+
+    def _prepare(
+        self, step: SupportsIndex, left_out: dict[str, Records]
+    ) -> tuple[int, Survey, SavePlan]:
         surveys: list[Survey] = []
         values: dict[str, int] = {}
 
@@ -134,7 +190,7 @@ class Checkpoints:
             number = _whole_number("step", step)
             self.wait()
             moment = Moment(self._objects)
-            surveys.append(survey := self._survey(moment))
+            surveys.append(survey := self._survey(moment, left_out))
             planned = self._plan is not None and self._plan.outlines == survey.common.outlines
             digest = xxhash.xxh3_64_intdigest(ascii(survey.contents()).encode())
             values.update(replica_check.digests(survey, self._to_compare()))
@@ -147,7 +203,7 @@ class Checkpoints:
             for notice in dict.fromkeys(chain(*notices, _at_other_positions(positions))):
                 warnings.warn(notice, stacklevel=3)
         survey, outlines = surveys[0], surveys[0].common.outlines
-        number = _agreed_step(steps)
+        number = _agreed("step", steps)
         if len(set(digests)) > 1:
             other = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
             contents = survey.contents() if self._comm.rank in (0, other) else []
@@ -163,13 +219,21 @@ class Checkpoints:
             self._plan = SavePlan.for_all(outlines, held, self._comm.rank)
         return number, survey, self._plan
 
-    def _survey(self, moment: Moment) -> Survey:
-        device = self._world.device
+    def _survey(self, moment: Moment, left_out: dict[str, Records]) -> Survey:
+        device, objects = self._world.device, self._objects
+        trees = moment.trees | {
+            name: without(moment.trees[name], objects[name], keys)
+            for name, keys in left_out.items()
+        }
+        notes = {"frozen": left_out, "adapters": {}}
+        for name, obj in objects.items() if self._world.is_main else ():
+            if described := adapters.describe(obj):
+                notes["adapters"][name] = described
         if moment.random is None:
-            return Survey(moment.trees, device)
+            return Survey(trees, notes, device)
         with Generators():
             set_global_rng_state(moment.random, device)
-            return Survey(moment.trees, device)
+            return Survey(trees, notes, device)
 
     def _to_compare(self) -> list[str]:
         """The user's objects at saves 1, 2, 4, 8 and so on, which spares nearly every stall."""
@@ -254,14 +318,14 @@ def _checked_objects(state: Mapping[str, Any], rank: int) -> dict[str, Stateful]
     return objects
 
 
-def _agreed_step(steps: Sequence[T]) -> T:
-    for rank, step in enumerate(steps):
-        if step != steps[0]:
+def _agreed(name: str, values: Sequence[T]) -> T:
+    for rank, value in enumerate(values):
+        if value != values[0]:
             raise ValueError(
-                f"Process 0 passed step={steps[0]}, and process {rank} step={step}. "
+                f"Process 0 passed {name}={values[0]}, and process {rank} {name}={value}. "
                 "Every process must pass the same."
             )
-    return steps[0]
+    return values[0]
 
 
 def _at_other_positions(positions: Sequence[dict[str, object]]) -> list[str]:

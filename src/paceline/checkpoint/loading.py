@@ -1,8 +1,9 @@
 """Loading: choose a whole checkpoint, check that it fits, read its tensors, hand them over."""
 
+import contextlib
 import dataclasses
 from collections import deque
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -24,7 +25,16 @@ from paceline.checkpoint.format.values import (
     refuse_absent,
     spell,
 )
-from paceline.checkpoint.objects import Stateful, load_into, plan_load, refilled
+from paceline.checkpoint.frozen import check_frozen
+from paceline.checkpoint.objects import (
+    Stateful,
+    load_into,
+    place_of_weights,
+    plan_load,
+    refilled,
+    weights_of,
+)
+from paceline.checkpoint.skipping import Skip, notice_of_replaced, parts_of
 from paceline.checkpoint.storage.folder import saved_steps, unfinished_steps
 from paceline.checkpoint.storage.pinning import PinnedFolder, Replaced
 from paceline.documents import shortened
@@ -138,38 +148,58 @@ def verified(
 
 
 class Load:
-    def __init__(self, reader: Reader, objects: Mapping[str, Stateful]) -> None:
+    def __init__(self, reader: Reader, objects: Mapping[str, Stateful], skip: Skip) -> None:
         self._reader = reader
-        self._objects = objects
+        self._objects = {name: obj for name, obj in objects.items() if name not in skip.names}
+        self._skip = skip
+        self._left_out = reader.notes("frozen")
+        self._kept: set[Place] = set()  # Of those weights, which stay as they are.
         self._trees: dict[str, Any] = {}
         self._at: dict[Place, StoredTensor] = {}
         self._new: dict[StoredTensor, Tensor] = {}
         self._fills: dict[Hashable, tuple[StoredTensor, ShardedValue, Place, object]] = {}
         self._misfits: list[str] = []
 
+    def check_frozen(self, comm: Communicator) -> None:
+        """Every process calls it, before `plan`."""
+        with self._explaining():
+            for name in [name for name in self._objects if name in self._left_out]:
+                if (weights := weights_of(self._objects[name])) is None:
+                    raise ValueError(
+                        f"It leaves out frozen weights of {name!r}, so that must be an Engine or "
+                        "a module that has them."
+                    )
+                check_frozen(comm, _WHAT, self._left_out[name], weights.state, weights.unfilled)
+
     def plan(self) -> None:
         """Changes nothing, and raises ValueError where the checkpoint does not fit."""
-        try:
+        with self._explaining():
             if missing := [name for name in self._objects if name not in self._reader.names]:
                 raise ValueError(
                     f"It holds {listed(self._reader.names)}, but not {listed(missing)}. "
-                    "To load a part of it, give Checkpoints only those names."
+                    "To load a part of it, give Checkpoints only those names, or skip the others."
                 )
-            for name, obj in self._objects.items():
+            for name in self._objects:
                 saved = self._reader.tree(name)
                 _map_tensors(saved, (name,), self._note)
-                planned = plan_load(name, obj, saved)
+                planned = self._planned(name, self._with_frozen(name, saved))
                 refuse_absent(planned, (name,))
                 self._trees[name] = _map_tensors(planned, (name,), self._aim)
             if more := self._misfits[_SHOWN:]:
                 self._misfits[_SHOWN:] = [f"{len(more)} more tensors differ."]
             if self._misfits:
                 raise ValueError("\n".join(self._misfits))
-        except ValueError as error:
-            self._reader.close()
-            message = shortened(f"{self._reader.folder} does not fit this run. {error}", 4000)
-            raise ValueError(message) from error
         self._random = self._reader.random_state()
+
+    def notice(self) -> str | None:
+        """After `plan`: a warning, where saved settings will replace the script's."""
+        replaced = {
+            name: lines
+            for name, obj in self._objects.items()
+            if hasattr(obj, "_replaced_settings")
+            and (lines := obj._replaced_settings(self._trees[name]))
+        }
+        return notice_of_replaced(replaced, self._skip) if replaced else None
 
     @torch.no_grad()
     def read(self) -> None:
@@ -184,6 +214,40 @@ class Load:
             load_into(obj, self._trees.pop(name))
         set_global_rng_state(self._random, device)  # Last, since loading may draw from them.
 
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            self._reader.close()
+            message = shortened(f"{self._reader.folder} does not fit this run. {error}", 4000)
+            raise ValueError(message) from error
+
+    def _planned(self, name: str, saved: Any) -> Any:
+        """An error names the `skip` that would get past it, if there is one."""
+        obj, skipped = self._objects[name], self._skip.parts[name]
+        try:
+            return plan_load(name, obj, saved, skipped)
+        except ValueError as error:
+            for part in [part for part in parts_of(obj) if part not in skipped]:
+                try:
+                    plan_load(name, obj, saved, skipped | {part})
+                except ValueError:
+                    continue
+                skip = self._skip.spelled(f"{name}.{part}")
+                fix = f"To keep the script's {part}, load with skip={skip}."
+                raise ValueError(f"{error}\n{fix}") from None
+            raise
+
+    def _with_frozen(self, name: str, saved: Any) -> Any:
+        """The live weights stand in for those that the save left out."""
+        obj = self._objects[name]
+        if name not in self._left_out or (weights := weights_of(obj)) is None:
+            return saved
+        place, live = place_of_weights(obj), {k: weights.state[k] for k in self._left_out[name]}
+        self._kept |= {(name, *place, key) for key in live}
+        return saved | ({place[0]: saved.get(place[0], {}) | live} if place else live)
+
     def _note(self, placeholder: Tensor | ShardedValue, place: Place) -> Any:
         if stored := self._reader.stored(placeholder):
             self._at[tuple(map(plain_key, place))] = stored
@@ -191,6 +255,8 @@ class Load:
 
     def _aim(self, target: Tensor | ShardedValue, place: Place) -> Any:
         """Arrange for a tensor of the planned tree to be filled, and return what stands there."""
+        if tuple(map(plain_key, place)) in self._kept:
+            return target
         stored = self._reader.stored(target) or self._at.get(tuple(map(plain_key, place)))
         if stored is None:
             self._misfits.append(

@@ -7,13 +7,19 @@ and any other is filled in place, from what is stored at the same place in the t
 
 `_plan_save(objects)` stands in for `state_dict` where the state depends on what is saved beside it.
 It returns the four fields of `data.progress.Saved`. `_expect_load()` tells that a load may follow.
+
+An object with parts that a load may skip names them in `_skippable`, and then gets them as
+`_plan_load(saved, skip=parts)`. `_replaced_settings(planned)` lists the settings of the script's
+that this tree would replace.
+
+An engine also has `_model()` and `_weights()`, and keeps its weights under "model".
 """
 
 import dataclasses
 import random
 from collections import deque
 from collections.abc import Collection, Mapping
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import torch
@@ -45,6 +51,40 @@ def state_of(obj: Stateful) -> Any:
     return state
 
 
+class Weights(NamedTuple):
+    """A model's live state, and which of its keys are frozen and which have no values yet."""
+
+    state: dict[str, Any]
+    frozen: set[str]
+    unfilled: set[str]
+
+
+def model_of(obj: Any) -> nn.Module | None:
+    return (
+        _unwrapped(obj) if isinstance(obj, nn.Module) else obj._model() if _is_engine(obj) else None
+    )
+
+
+def weights_of(obj: Any) -> Weights | None:
+    if _is_engine(obj):
+        return Weights(*obj._weights())
+    if (model := model_of(obj)) is None or not isinstance(state := state_of(obj), dict):
+        return None
+    named = {plain_key(key): one for key, one in model.named_parameters(remove_duplicate=False)}
+    frozen = {key for key, one in named.items() if not one.requires_grad}
+    empty = {key for key, one in named.items() if one.is_meta or nn.parameter.is_lazy(one)}
+    return Weights(state, frozen, empty)
+
+
+def place_of_weights(obj: Any) -> Place:
+    """In the tree of an engine or module."""
+    return ("model",) if _is_engine(obj) else ()
+
+
+def _is_engine(obj: Any) -> bool:
+    return hasattr(type(obj), "_weights") and hasattr(type(obj), "_plan_load")
+
+
 class Moment:
     """The state of all objects for one save.
 
@@ -73,10 +113,10 @@ def expect_load(objects: Mapping[str, Stateful]) -> None:
             obj._expect_load()
 
 
-def plan_load(name: str, obj: Stateful, saved: Any) -> Any:
+def plan_load(name: str, obj: Stateful, saved: Any, skip: frozenset[str]) -> Any:
     obj = _unwrapped(obj)
     if hasattr(obj, "_plan_load"):
-        return obj._plan_load(saved)
+        return obj._plan_load(saved, skip=skip) if skip else obj._plan_load(saved)
     if isinstance(obj, Optimizer):
         return _for_optimizer(obj, saved, (name,))
     current = obj.state_dict()

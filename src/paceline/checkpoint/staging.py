@@ -75,7 +75,10 @@ class _Common(_Own):
 class Survey:
     """A walk through the state dicts, which copies no tensor and talks to no other process."""
 
-    def __init__(self, trees: Mapping[str, Any], device: torch.device) -> None:
+    def __init__(
+        self, trees: Mapping[str, Any], notes: Mapping[str, Any], device: torch.device
+    ) -> None:
+        self.notes = {kind: by_name for kind, by_name in notes.items() if by_name}
         self.common = common = _Common()
         self.own = common.own
         self.state = {name: common.encode(tree, (name,)) for name, tree in trees.items()}
@@ -115,7 +118,7 @@ class StagingBuffers:
         }
         process = {"values": survey.common.own_values, "random": survey.random}
         return Snapshot(
-            {"state": survey.state, "tensors": plan.table},
+            {"state": survey.state, "tensors": plan.table, **survey.notes},
             process | {"tensors": own.table},
             self._copy(sources),
         )

@@ -1,4 +1,4 @@
-"""`paceline export`: a checkpoint's weights as plain safetensors."""
+"""`paceline export`: a checkpoint's weights as plain safetensors, or its LoRA adapter for peft."""
 
 import argparse
 import sys
@@ -27,7 +27,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="paceline export",
         description="Write a checkpoint's model weights as safetensors, which load_state_dict "
-        "and transformers' from_pretrained read. It needs one process and little memory.",
+        "and transformers' from_pretrained read. Of a model with a LoRA adapter, it writes "
+        "the adapter for peft. It needs one process, and little memory unless it merges.",
     )
     add = parser.add_argument
     add("checkpoint", type=Path, help="one checkpoint, or a run's folder for its newest whole one")
@@ -44,20 +45,71 @@ def _parser() -> argparse.ArgumentParser:
         help=f"divide a folder's weights into files of this size (default: {_DEFAULT_SHARD_SIZE})",
     )
     add("--overwrite", action="store_true", help="replace weights that are already there")
+    add("--adapter", help="which LoRA adapter, where the model has several")
+    add("--merge", action="store_true", help="write the base model with the adapter added to it")
+    add("--base", type=Path, help="for --merge, the base model's folder, if trainable_only was set")
     return parser
 
 
 def _export(arguments: argparse.Namespace) -> None:
     # Imported late, so that --help does not wait for torch.
-    from paceline.checkpoint.export import open_checkpoint, stored_weights
-    from paceline.checkpoint.format.manifest import MANIFEST, STATE
+    from paceline.checkpoint import adapters
+    from paceline.checkpoint.export import stored_weights
     from paceline.checkpoint.format.values import dtype_named
-    from paceline.checkpoint.format.weight_files import parse_size, weight_files, write_weights
+    from paceline.checkpoint.format.weight_files import weight_files, write_weights
+    from paceline.checkpoint.weights import model_name, open_checkpoint
+
+    folder, file, limit = _destination(arguments)
+    reader = open_checkpoint(arguments.checkpoint.expanduser())
+    name = model_name(reader, arguments.name, "--name")
+    dtype = arguments.dtype and dtype_named(arguments.dtype)
+    weights, adapter = stored_weights(reader, name, dtype), None
+    if limit is not None and name in reader.notes("adapters"):
+        adapter = adapters.Adapter(reader, name, arguments.adapter)
+    elif arguments.merge or arguments.adapter:
+        raise ValueError(f"{reader.folder} describes no peft adapter of {name!r}.")
+    elif limit is not None and any(".lora_" in key for key in weights):
+        _say(
+            "The checkpoint has LoRA weights but no configuration for them, so only "
+            "load_state_dict can read this export. Load it and save it again to export an adapter."
+        )
+    elif name in reader.notes("frozen") and reader.notes("frozen")[name]:
+        _say("The checkpoint leaves out the frozen weights, and so does this export.")
+    if adapter is not None and not arguments.merge:
+        weights, file, limit = adapter.weights(weights), adapters.WEIGHTS, None
+    elif limit is not None and (folder / adapters.CONFIG).exists():
+        raise ValueError(
+            f"{folder} holds an adapter, which from_pretrained would add. Give another."
+        )
+    if not arguments.overwrite and (earlier := weight_files(folder, file)):
+        raise ValueError(f"{earlier[0]} exists. Pass --overwrite to replace it.")
+
+    if adapter is not None and limit is not None:
+        model = adapter.merged(arguments.base and arguments.base.expanduser())
+        adapters.write_model(model.to(dtype) if dtype else model, folder, limit)
+        print(f"Wrote the merged model of {reader.folder} to {folder}")
+        return
+    written = write_weights(folder, weights, limit, file)
+    if adapter is not None:
+        adapter.write_config(folder)
+    megabytes = sum(tensor.nbytes for tensor in weights.values()) / 1e6
+    where = written[0] if len(written) == 1 else f"{len(written) - 1} files in {folder}"
+    print(f"Wrote {len(weights)} tensors ({megabytes:,.1f} MB) of {reader.folder} to {where}")
+
+
+def _destination(arguments: argparse.Namespace) -> tuple[Path, str, int | None]:
+    """The folder, the file's name, and the size of a file, which is None where OUT names one."""
+    from paceline.checkpoint.format.manifest import MANIFEST, STATE
+    from paceline.checkpoint.format.weight_files import parse_size
 
     out = arguments.out.expanduser()
+    if arguments.base and not arguments.merge:
+        raise ValueError("--base is for --merge. Add that, or leave --base out.")
     if out.suffix == ".safetensors" and not out.is_dir():
-        if arguments.max_shard_size is not None:
-            raise ValueError(f"{out} is one file. For --max-shard-size, give a folder.")
+        for flag in ("max_shard_size", "merge", "adapter"):
+            if getattr(arguments, flag) not in (None, False):
+                flag = flag.replace("_", "-")
+                raise ValueError(f"{out} is one file. For --{flag}, give a folder.")
         folder, name, limit = out.parent, out.name, None
     else:
         limit = parse_size(arguments.max_shard_size or _DEFAULT_SHARD_SIZE)
@@ -66,16 +118,7 @@ def _export(arguments: argparse.Namespace) -> None:
         raise ValueError(f"{folder} is a file. Give a folder, or a name ending in .safetensors.")
     if (folder / MANIFEST).exists() and (folder / STATE).exists():
         raise ValueError(f"{folder} is a checkpoint, which a later save may remove. Give another.")
-    if not arguments.overwrite and (earlier := weight_files(folder, name)):
-        raise ValueError(f"{earlier[0]} exists. Pass --overwrite to replace it.")
-
-    reader = open_checkpoint(arguments.checkpoint.expanduser())
-    dtype = arguments.dtype and dtype_named(arguments.dtype)
-    weights = stored_weights(reader, arguments.name, dtype)
-    written = write_weights(folder, weights, limit, name)
-    megabytes = sum(tensor.nbytes for tensor in weights.values()) / 1e6
-    where = written[0] if len(written) == 1 else f"{len(written) - 1} files in {folder}"
-    print(f"Wrote {len(weights)} tensors ({megabytes:,.1f} MB) of {reader.folder} to {where}")
+    return folder, name, limit
 
 
 def _say(message: object) -> None:

@@ -19,6 +19,7 @@ from paceline.engine.input_check import InputCheck
 from paceline.engine.loss import Loss, Result
 from paceline.engine.predict import predictions
 from paceline.engine.rng_tracker import RNGTracker
+from paceline.engine.settings import Settings
 from paceline.engine.state import EngineState
 from paceline.engine.step import TrainStep
 from paceline.engine.step_work import StepWork
@@ -94,7 +95,14 @@ class Engine:
         self._thawing = Thawing(backend, schedulers)
         self._step_work = StepWork(backend, rng)
         self._state = EngineState(
-            backend, schedulers, self._train_step, scale, rng, self._thawing, self._step_work
+            backend,
+            schedulers,
+            self._train_step,
+            scale,
+            rng,
+            self._thawing,
+            self._step_work,
+            Settings(optimizers, schedulers),
         )
         self._has_gradients = False
         self._last_weight: Number = 1.0
@@ -163,13 +171,16 @@ class Engine:
         self._settle(self._backend.axes.world)
         return self._backend.state.weights()
 
-    def load_weights(self, path: str | os.PathLike[str], *, strict: bool = True) -> Unmatched:
-        """Fill the model from a safetensors file, or a folder of them, as transformers saves one.
+    def load_weights(
+        self, path: str | os.PathLike[str], *, strict: bool = True, name: str | None = None
+    ) -> Unmatched:
+        """Fill the model from a safetensors file, a folder of them, or a checkpoint.
 
         Every process calls it, and reads only what it holds. With `strict=False`, keys on only one
-        side are passed over, and returned as `missing_keys` and `unexpected_keys`.
+        side are passed over, and returned as `missing_keys` and `unexpected_keys`. `name`
+        chooses the engine or module, where a checkpoint holds several.
         """
-        return self._backend.state.load_weights(path, strict)
+        return self._backend.state.load_weights(path, strict, name)
 
     def state_dict(self) -> dict[str, Any]:
         """For `Checkpoints`: the live tensors, not copies. It does not communicate."""
@@ -181,8 +192,22 @@ class Engine:
         self._has_gradients |= "gradients" in state
         self._backend.state.meta_init.filled()
 
-    def _plan_load(self, saved: dict[str, Any]) -> dict[str, Any]:
-        return self._state.plan(saved)
+    _skippable = ("settings", "optimizer")
+
+    def _plan_load(
+        self, saved: dict[str, Any], skip: frozenset[str] = frozenset()
+    ) -> dict[str, Any]:
+        return self._state.plan(saved, skip)
+
+    def _replaced_settings(self, planned: dict[str, Any]) -> list[str]:
+        return self._state.replaced_settings(planned)
+
+    def _model(self) -> nn.Module:
+        return self._backend.model
+
+    def _weights(self) -> tuple[dict[str, Any], set[str], set[str]]:
+        state = self._backend.state
+        return state.model_state(), self._thawing.always_frozen(), state.unfilled()
 
     def _settle(self, callers: Communicator) -> None:
         """Before a save by `callers`: if all ranks are among them, make their models one."""
@@ -193,7 +218,7 @@ class Engine:
             train_step.replicas.check()
 
     def _expect_load(self) -> None:
-        self._thawing.note_start()
+        self._state.note_start()
 
     def _plan_save(self, objects: Mapping[str, Any]) -> Saved:
         loops = [one for one in objects.values() if isinstance(one, Steps)]

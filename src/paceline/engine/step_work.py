@@ -7,6 +7,7 @@ already holds of them is put back afterwards: the buffers, and a gradient summed
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,6 +35,7 @@ class _Calls:
         self.loops = loops
         self.is_updating = False
         self.awaits_update = False
+        self.updates = 0
 
     def note(self, *, updates: bool) -> None:
         self.awaits_update = not updates
@@ -44,10 +46,12 @@ class _Calls:
 
     def end_update(self) -> None:
         self.is_updating = False
+        self.updates += 1
         self.note(updates=True)
 
-    def after_optimizer(self, *_: Any) -> None:
+    def after_optimizer(self, is_first: bool, *_: Any) -> None:
         if not self.is_updating:  # The script has stepped the optimizer itself.
+            self.updates += is_first
             self.note(updates=True)
 
 
@@ -60,9 +64,14 @@ class StepWork:
         self._calls = _Calls(backend.comm.context.attachment(Loops))
         self._held_calls = 0  # Of the repeated step, which the loaded state holds already.
         self._holds_gradient = False
-        for optimizer in backend.optimizers:
+        for number, optimizer in enumerate(backend.optimizers):
             self._calls.loops.optimizers.add(optimizer)
-            optimizer.register_step_post_hook(self._calls.after_optimizer)
+            optimizer.register_step_post_hook(partial(self._calls.after_optimizer, number == 0))
+
+    @property
+    def updates(self) -> int:
+        """How many the run has made, skipped ones included, as its schedulers count them."""
+        return self._calls.updates
 
     def is_pending(self) -> bool:
         """Whether there is a gradient that no update has used."""
@@ -154,7 +163,8 @@ class StepWork:
         return {"gradients": planned} if planned else {}
 
     @torch.no_grad()
-    def load(self, state: dict[str, Any]) -> None:
+    def load(self, state: dict[str, Any], updates: int) -> None:
+        self._calls.updates = updates
         begun = state.get("begun", {"calls": 0, "gradient": False})
         self._held_calls, self._holds_gradient = begun["calls"], begun["gradient"]
         self._calls.is_updating = False

@@ -14,6 +14,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from paceline._torch.compile import plain_key
 from paceline.engine.modes import ModeChanges
 from paceline.optim.optimizers import parameters_of
 from paceline.optim.state import regroup, saved_groups
@@ -21,6 +22,8 @@ from paceline.parallel.backend import Backend
 from paceline.tensors.nested import listed
 
 Members = dict[Optimizer, list[list[Tensor]]]
+
+BY_GROUP = ("_lrs", "_momentums", "lr_lambdas")  # How a scheduler's lists by group are named.
 
 
 class Thawing:
@@ -67,6 +70,13 @@ class Thawing:
             # Functions cannot be saved, but an added group often shares an earlier one's.
             "lambdas": [[some.index(one) for one in some] for some in functions],
         }
+
+    def always_frozen(self) -> set[str]:
+        """The keys of the parameters that were frozen at the start, and are now."""
+        numbers = set(self._frozen()).intersection(self._start["frozen"])
+        frozen = {self._parameters[number] for number in numbers}
+        named = self._backend.model.named_parameters(remove_duplicate=False)
+        return {plain_key(name) for name, parameter in named if parameter in frozen}
 
     def members(self, saved: dict[str, Any]) -> Members:
         """The saved groups of each optimizer whose groups the run has changed."""
@@ -145,8 +155,7 @@ class Thawing:
         for scheduler in _within(self._schedulers) if regrouped else ():
             count = len(scheduler.optimizer.param_groups) if hasattr(scheduler, "optimizer") else 0
             for name, values in vars(scheduler).items():
-                by_group = name.endswith(("_lrs", "_momentums", "lr_lambdas"))
-                if by_group and count and isinstance(values, list):
+                if name.endswith(BY_GROUP) and count and isinstance(values, list):
                     self._lengths.append((scheduler, name, count))
         for scheduler in self._lambda_schedulers():
             scheduler.lr_lambdas[:] = takewhile(callable, scheduler.lr_lambdas)

@@ -59,6 +59,24 @@ def check_groups(parameters: Named, optimizer: Optimizer, saved: dict[str, Any])
             )
 
 
+def hyperparameters(group: Mapping[str, Any]) -> dict[str, Any]:
+    """A group's settings, without its members and those for this machine."""
+    others = ("params", "param_names", *_IMPLEMENTATION)
+    return {name: value for name, value in group.items() if name not in others}
+
+
+def check_kept_state(groups: list[dict[str, Any]], saved: dict[str, Any]) -> None:
+    """torch makes a parameter's state once, so these settings cannot be turned on over it."""
+    for group, stored in zip(groups, saved["param_groups"], strict=True):
+        is_rmsprop = "centered" in group
+        for name in ("amsgrad", "centered", *["momentum"] * is_rmsprop):
+            if group.get(name) and not stored.get(name) and saved["state"]:
+                raise ValueError(
+                    f"{name}={group[name]} needs optimizer state that the run has not kept. "
+                    "Turn it off, or begin with a fresh optimizer."
+                )
+
+
 def saved_groups(
     parameters: Named, optimizer: Optimizer, saved: dict[str, Any]
 ) -> list[list[Tensor]] | None:

@@ -60,12 +60,17 @@ class BackendState:
                 whole[plain_key(key)] = copies.get(id(value), value)
         return whole if is_main else {}
 
-    def load_weights(self, path: str | os.PathLike[str], strict: bool) -> Unmatched:
+    def load_weights(
+        self, path: str | os.PathLike[str], strict: bool, name: str | None
+    ) -> Unmatched:
         state = self.model_state()
-        unmatched = load_weights(self.world, self.model, state, path, strict)
+        unmatched = load_weights(self.world, self.model, state, path, strict, name, self.unfilled())
         self.load_model_state(state)
         self.meta_init.filled(but=set(unmatched.missing_keys))
         return unmatched
+
+    def unfilled(self) -> set[str]:
+        return set(map(plain_key, self.meta_init.keys))
 
     def model_state(self) -> dict[str, Any]:
         """The live tensors, for a checkpoint to read or fill."""

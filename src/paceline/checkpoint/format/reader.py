@@ -55,6 +55,10 @@ class Reader:
         file = self._file(STATE)
         return file.decode(file.document["state"][name])
 
+    def notes(self, kind: str) -> dict[str, Any]:
+        """By an object's name: its "frozen" weights that are left out, or its "adapters"."""
+        return dict(self._file(STATE).document.get(kind, {}))
+
     def random_state(self) -> Any:
         file = self._file(process_file(self._rank % self._manifest.processes))
         return file.decode(file.document["random"])

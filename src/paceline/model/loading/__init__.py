@@ -1,8 +1,8 @@
-"""Filling a model from safetensors files. Each process reads its own parts, and no others."""
+"""Filling a model from safetensors files or a checkpoint. Each process reads only its own parts."""
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from paceline._torch.compile import plain_keys
 from paceline.documents import shortened
 from paceline.group import Communicator
 from paceline.group.shared_files import Unseen, await_on_all
-from paceline.model.loading.files import WeightEntry, stored_tensors
+from paceline.model.loading.files import WeightEntry, is_checkpoint, stored_tensors
 from paceline.model.loading.naming import sources_by_key
 from paceline.tensors.nested import listed
 from paceline.tensors.sharded import ShardedValue, fill, parts_of
@@ -34,6 +34,8 @@ def load_weights(
     state: dict[str, Any],
     path: str | os.PathLike[str],
     strict: bool,
+    name: str | None,
+    unfilled: set[str],
 ) -> Unmatched:
     """Fill the live tensors in `state`. If the files fit on one process only, none changes."""
     targets = {
@@ -42,9 +44,32 @@ def load_weights(
     if isinstance(path, str | os.PathLike) and comm.node.size < comm.size:
         with contextlib.suppress(Unseen):  # The main process may just have written it.
             await_on_all(comm, "load_weights", Path(path).expanduser())
+    if not comm.broadcast("load_weights", comm.rank == 0 and is_checkpoint(path)):
+        if name is not None:
+            raise ValueError(f"name={name!r}, but {path} is not a checkpoint. Leave name out.")
+        return _load(
+            comm, targets, lambda: _plan(model, targets, stored_tensors(path), path, strict)
+        )
+    # Imported late, since training does not need checkpoints.
+    from paceline.model.loading.checkpoints import StoredModel
+
+    with contextlib.closing(StoredModel(comm, Path(path).expanduser(), name)) as stored:
+        present = stored.left_out if strict else ()
+        if present:
+            stored.check_left_out(targets, unfilled)
+        return _load(
+            comm, targets, lambda: _plan(model, targets, stored.entries(), path, strict, present)
+        )
+
+
+def _load(
+    comm: Communicator,
+    targets: Targets,
+    plan: Callable[[], tuple[dict[str, WeightEntry], Unmatched]],
+) -> Unmatched:
     fault: Exception | None = None
     try:
-        sources, unmatched = _plan(model, targets, path, strict)
+        sources, unmatched = plan()
     except (OSError, ValueError, TypeError) as error:
         message = shortened(str(error), 4000)  # It may repeat a file's keys.
         fault = error if message == str(error) else type(error)(message)
@@ -55,15 +80,24 @@ def load_weights(
         if found:
             raise found[0](f"On process {rank}: {found[1]}")
     for key, source in sources.items():
-        fill(targets[key], source.read())
+        if source.fill is None:
+            fill(targets[key], source.read())
+        else:
+            source.fill(targets[key])
     comm.barrier("the end of load_weights")  # So that the files may then be replaced.
     return unmatched
 
 
 def _plan(
-    model: nn.Module, targets: Targets, path: str | os.PathLike[str], strict: bool
+    model: nn.Module,
+    targets: Targets,
+    entries: dict[str, WeightEntry],
+    path: str | os.PathLike[str],
+    strict: bool,
+    present: Collection[str] = (),
 ) -> tuple[dict[str, WeightEntry], Unmatched]:
-    stored = plain_keys(stored_tensors(path))
+    """`present`: the keys that the model is known to hold already."""
+    stored = plain_keys(entries)
     sources, unexpected = sources_by_key(model, list(targets), stored)
     if not sources:
         raise ValueError(
@@ -78,9 +112,9 @@ def _plan(
     missing = []
     for keys in _ties(model, targets):
         first, *others = [key for key in keys if key in sources] or [""]
-        missing += [] if first else keys
+        missing += [] if first else [key for key in keys if key not in present]
         for other in others:
-            if not _agree(targets[first], sources[first].read(), sources.pop(other).read()):
+            if not _agree(targets[first], sources[first], sources.pop(other)):
                 raise ValueError(
                     f"{first} and {other} are one tensor in this model, but differ in {path}. "
                     "Build the model without tying them."
@@ -117,5 +151,8 @@ def _ties(model: nn.Module, targets: Targets) -> list[list[str]]:
     return list(groups.values())
 
 
-def _agree(target: Tensor | ShardedValue, first: Tensor, second: Tensor) -> bool:
+def _agree(target: Tensor | ShardedValue, one: WeightEntry, other: WeightEntry) -> bool:
+    if one is other:
+        return True
+    first, second = one.read(), other.read()
     return all(torch.equal(first[place], second[place]) for _, place in parts_of(target))

@@ -11,16 +11,33 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from paceline.tensors.sharded import ShardedValue
+
 _USUAL_NAMES = ("model.safetensors", "model.safetensors.index.json")
 _MOST_INDEX_BYTES = 2**26  # Enough for half a million tensors.
 
 
 class WeightEntry(NamedTuple):
-    """`read` maps the file anew, so that its pages leave memory with the tensor."""
+    """`read` maps the file anew, so that its pages leave memory with the tensor.
+
+    Where it would have to read everything instead, `fill` reads only a target's own shards.
+    """
 
     shape: tuple[int, ...]
     dtype: torch.dtype
     read: Callable[[], Tensor]
+    fill: Callable[[Tensor | ShardedValue], None] | None = None
+
+
+def is_checkpoint(given: object) -> bool:
+    """One step's folder, or a run's that has no weight files of its own."""
+    if not isinstance(given, str | os.PathLike):
+        return False
+    path = Path(given).expanduser()
+    if (path / "manifest.json").exists() and (path / "state.json").exists():
+        return True
+    has_steps = any(any(path.glob(f"{at}step-*/manifest.json")) for at in ("", "*/"))
+    return has_steps and not any(path.glob("*.safetensors"))
 
 
 def stored_tensors(given: str | os.PathLike[str]) -> dict[str, WeightEntry]:
@@ -64,11 +81,11 @@ def _entry(folder: Path) -> Path:
         if found:
             raise ValueError(
                 f"{folder} holds {found[0].name}, {found[1].name} and no {_USUAL_NAMES[1]}. "
-                "Pass the one file or index to load. A Paceline checkpoint loads by Checkpoints."
+                "Pass the one file or index to load."
             )
     raise FileNotFoundError(
-        f"{folder} holds no safetensors file. Convert pickled weights (.bin, .pt) first; "
-        "a Paceline checkpoint loads by Checkpoints."
+        f"{folder} holds no safetensors file and no checkpoint. "
+        "Convert pickled weights (.bin, .pt) first."
     )
 
 
