@@ -266,6 +266,127 @@ def test_resuming_with_another_measure_forgets_the_best_value(tmp_path):
     assert (saved(tmp_path / "best"), saved(tmp_path / "checkpoints")[-1]) == ([8], 11)
 
 
+@dataclasses.dataclass(kw_only=True)
+class Tunable(Runner.Settings):
+    batches_per_step: int = 2
+    log_every: int = 1
+    lr: float = 0.1
+    heat: float = 1.0
+    note: str = dataclasses.field(default="", compare=False)
+
+
+class Tuned(Regression):
+    def __init__(self, settings, schedule=None):
+        super().__init__(settings)
+        self.adam, self.decay = torch.optim.Adam(self.net.parameters(), settings.lr), None
+        if schedule == "cosine":
+            self.decay = lr_scheduler.CosineAnnealingLR(self.adam, self.count_steps())
+        elif schedule == "function":
+            length = self.count_steps()
+            self.decay = lr_scheduler.LambdaLR(self.adam, lambda step: 1 - step / length)
+        self.heat, self.peak, self.rank = settings.heat, settings.lr, self.world.rank
+        self.total = self.alias = torch.zeros(2)
+
+    def train_step(self, step):
+        values = super().train_step(step)
+        self.heat /= 2
+        self.total += step.index
+        self.last_loss = values["loss"].detach()
+        if step.index == 1 and self.decay is None:
+            self.adam.param_groups[0]["lr"] /= 2
+        return values
+
+
+def rates(folder):
+    return [line["lr"] for line in log(folder)]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("schedule", "expected"),
+    [
+        ("cosine", [0.05 * (1 + math.cos(math.pi * step / 6)) for step in (3, 4, 5)]),
+        ("function", [0.1 * (1 - step / 6) for step in (3, 4, 5)]),
+        (None, [0.05] * 3),  # What the run has done to its rate stays.
+    ],
+)
+def test_training_for_longer_stretches_the_schedule(tmp_path, schedule, expected):
+    for epochs in (1, 2, 2):
+        Tuned(Tunable(folder=tmp_path, epochs=epochs), schedule).fit()
+    assert rates(tmp_path)[3:] == pytest.approx(expected)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_changed_setting_takes_effect_once_it_is_named(tmp_path):
+    Tuned(Tunable(folder=tmp_path, epochs=1)).fit()
+    changes = {"lr": 0.01, "batches_per_step": 5, "heat": 8.0}
+    runner = Tuned(Tunable(folder=tmp_path, epochs=3, skip=tuple(changes), **changes))
+    runner.fit()
+    assert (runner.heat, runner.peak, runner.total.tolist()) == (2, 0.01, [10, 10])
+    Tuned(Tunable(folder=tmp_path, epochs=4, note="again", **changes)).fit()
+    assert rates(tmp_path) == [0.1, 0.1, 0.05, 0.01, 0.01, 0.01]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"epochs": 3, "lr": 0.01}, r"lr=0.1, now 0.01. .* set skip=\['lr'\]"),
+        ({"epochs": 3, "seed": 1, "skip": ["seed"]}, "seed=0, now 1. A run keeps its seed"),
+        ({"epochs": 3, "batches_per_step": 1}, r"batches_per_step=2, now 1. count_steps\(\)"),
+        ({"lr": 0.01, "skip": ["lr"]}, "lr=0.1, now 0.01. It has made 6 steps"),
+        ({"clip_norm": 1.0}, "clip_norm=None, now 1.0. It has made 6 steps"),
+        ({"epochs": 1}, "epochs=2, now 1. It has made 6 steps"),
+        ({"skip": ["model.settings"]}, "'model.settings', which is not one of .*'net.settings'"),
+    ],
+)
+def test_a_changed_setting_is_otherwise_refused_and_not_recorded(tmp_path, changes, message):
+    Tuned(Tunable(folder=tmp_path, epochs=2), "cosine").fit()
+    recorded = (tmp_path / "log.hyperparameters.json").read_text()
+    with pytest.raises(ValueError, match=message):
+        Tuned(Tunable(folder=tmp_path, **{"epochs": 2} | changes), "cosine").fit()
+    assert (tmp_path / "log.hyperparameters.json").read_text() == recorded
+
+
+def test_a_skip_that_stays_in_the_settings_applies_once(tmp_path):
+    for epochs, skip in (1, ()), (2, ("net.optimizer",)), (3, ("net.optimizer",)):
+        (runner := Tuned(Tunable(folder=tmp_path, epochs=epochs, skip=skip))).fit()
+    assert [state["step"] for state in runner.adam.state.values()] == [6] * 4
+
+
+def test_numbers_and_tensors_that_the_run_changes_resume(tmp_path):
+    def fit(world, epochs):
+        (runner := Tuned(Tunable(folder=tmp_path, epochs=epochs))).fit()
+        found = runner.heat, runner.alias.tolist(), runner.rank, runner.last_loss.item()
+        del runner
+        gc.collect()
+        return found
+
+    fit(None, 1)
+    for _ in range(2):  # The second time, there is nothing left to do.
+        found, last = run(2, fit, 2), log(tmp_path)[-1]["loss"]
+        assert found == [(1 / 64, [15, 15], rank, pytest.approx(last)) for rank in range(2)]
+
+
+def test_a_meta_model_with_frozen_weights(tmp_path):
+    class Meta(Regression):
+        def __init__(self, settings):
+            super().__init__(settings)
+            with torch.device("meta"):
+                self.net = nn.Sequential(nn.Linear(3, 5), nn.Linear(5, 1)).double()
+            self.net[0].requires_grad_(False)
+            self.adam = torch.optim.Adam(self.net[1].parameters(), 0.05)
+            del self.head, self.decay
+
+    expected = fitted(None, Meta, settings(tmp_path / "a", epochs=2))
+    part = settings(tmp_path / "b", trainable_only=True)
+    fitted(None, Meta, part)
+    chosen = dataclasses.replace(part, epochs=2, strategy=paceline.FSDP())
+    found, _ = run(2, fitted, Meta, chosen)
+    torch.testing.assert_close(found[2], expected[2], atol=1e-10, rtol=0)
+    state = json.loads((part.folder / "checkpoints/step-00000005/state.json").read_text())
+    assert set(state["state"]["net"]["model"]) == {"1.weight", "1.bias"}
+
+
 def test_on_a_grid_it_trains_and_resumes_as_on_one_process(tmp_path):
     def on_grid(world, settings):
         return fitted(world, Regression, settings, False, world.grid(tensor=2))

@@ -1,15 +1,20 @@
 """`Runner`: a small trainer, made of public names only. Copy it when you outgrow it."""
 
 import contextlib
+import enum
 import math
 import random
+import re
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from numbers import Real
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import numpy as np
+import torch
+import xxhash
 from torch import Generator, Tensor, nn, set_num_threads
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
@@ -21,6 +26,12 @@ from paceline import DDP, Checkpoints, Engine, Group, Loss, Step, Steps, Strateg
 T = TypeVar("T")
 
 _GENERATORS = (Generator, np.random.Generator, np.random.RandomState, random.Random)
+_LIMITS = ("epochs", "max_steps")
+_TAKE_EFFECT = (*_LIMITS, "precision", "clip_norm", "bitwise")  # From the saved step on.
+_FREE = (  # These have no part in what the run computes.
+    *("folder", "strategy", "compile", "log_every", "evaluate_every", "save_every", "unit", "keep"),
+    *("best", "best_is", "patience", "trainable_only", "skip"),
+)
 
 
 class Runner:
@@ -53,6 +64,9 @@ class Runner:
         best: str | None = None  # The evaluated value by which to keep the best checkpoint.
         best_is: Literal["min", "max"] = "min"
         patience: int | None = None  # Stop after this many evaluations without a new best.
+        trainable_only: bool = False  # Leave frozen weights out of the checkpoints.
+        # What a resumed run takes from the script: changed settings, or what Checkpoints can skip.
+        skip: tuple[str, ...] = ()
 
         def __post_init__(self) -> None:
             self.folder = Path(self.folder).expanduser()
@@ -65,6 +79,8 @@ class Runner:
                     raise ValueError(f"{name}={value!r}: give one of {allowed}.")
             if self.patience is not None and self.best is None:
                 raise ValueError(f"patience={self.patience} needs a value to watch. Set best.")
+            if not isinstance(self.skip, list | tuple):
+                raise TypeError(f"skip={self.skip!r}: give a list of names, as in skip=['lr'].")
 
     train_loader: Iterable[Any] | None = None
     eval_loader: Iterable[Any] | None = None
@@ -74,6 +90,7 @@ class Runner:
     _steps: Steps[Any] | None = None
     _chosen: dict[str, Any]  # The settings that they were built with.
     _history: "_History | None" = None
+    _counted = False  # Whether the script has used `count_steps` to set itself up.
 
     def __init__(self, settings: Settings, world: Group | paceline.Grid | None = None) -> None:
         if not isinstance(settings, Runner.Settings):
@@ -168,6 +185,7 @@ class Runner:
 
     def count_steps(self) -> int:
         """The run's number of updates, say for a scheduler. Every process calls it."""
+        self._counted = self._counted or self._history is None
         return len(self._train_steps())
 
     def fit(self) -> Mapping[str, Any]:
@@ -176,7 +194,7 @@ class Runner:
         evaluates = self.eval_loader is not None or type(self).evaluate is not Runner.evaluate
         if settings.best is not None and not evaluates:
             raise ValueError(f"best={settings.best!r} needs evaluation. Assign self.eval_loader.")
-        self._checkpoints.load()
+        self._resume(history)
         history.watch(settings.best, settings.best_is)
         self.tracker = tracking.Tracker(self.world, *self.sinks())
         with self.tracker, paceline.Stop(self.world) as self.stop:
@@ -193,10 +211,76 @@ class Runner:
             raise ValueError(f"{self.settings.folder} has no best checkpoint. Set best, and fit().")
         return step
 
+    def _resume(self, history: "_History") -> None:
+        """Load the run that is in the folder. A changed setting takes effect, or is refused."""
+        settings, saved = self.settings, _History()
+        with warnings.catch_warnings(action="ignore"):  # The whole load repeats them.
+            Checkpoints(self.world, settings.folder / "checkpoints", {"_history": saved}).load()
+        names = {each.name: each.compare and each.name not in _FREE for each in fields(settings)}
+        now = {name: _plain(getattr(settings, name)) for name, counts in names.items() if counts}
+        then = saved.settings or now  # The first release did not record them.
+        changed = {name: then[name] for name in now if then.get(name, now[name]) != now[name]}
+        self._check_changes(changed, saved)
+
+        # Each applies once, or a restart after a crash would drop the optimizer's state again.
+        skip = [one for one in settings.skip if one not in names and one not in saved.skipped]
+        for name, setup in self._setups.items():
+            # Otherwise the saved ones stay, with what the run has done to them, as on a plateau.
+            is_other = saved.setups.get(name, setup) != setup
+            has_functions = "'lr_lambdas'" in setup
+            is_asked = changed or f"{name}.settings" in settings.skip
+            if (is_other and is_asked) or (has_functions and changed):
+                skip.append(f"{name}.settings")
+        skip += ["_steps.settings"] * ("batches_per_step" in changed)
+        self._values.keeps_changed = bool(changed)
+        self._checkpoints.load(skip=skip)
+        for name, setup in self._setups.items():
+            if name not in saved.setups or any(one.partition(".")[0] == name for one in skip):
+                history.setups[name] = setup
+        history.settings, history.skipped = now, list(settings.skip)
+
+    def _check_changes(self, changed: dict[str, Any], saved: "_History") -> None:
+        settings = self.settings
+
+        def refuse(names: list[str], why: str) -> None:
+            if names:
+                pairs = (f"{n}={changed[n]!r}, now {_plain(getattr(settings, n))!r}" for n in names)
+                raise ValueError(f"The run in {settings.folder} has {'; '.join(pairs)}. {why}")
+
+        fix = "Go back to that, or use a new folder."
+        refuse([name for name in changed if name == "seed"], f"A run keeps its seed. {fix}")
+        if saved.last is not None and "_steps" not in set(settings.skip) - set(saved.skipped):
+            index, epoch, ends_epoch, was_last = saved.last
+            epochs, max_steps = self._limits()
+            is_over = index + 1 >= max_steps or epoch + ends_epoch >= epochs
+            is_patient = saved.watched != (settings.best, settings.best_is) or (
+                saved.since_best < (settings.patience or math.inf)
+            )
+            is_same_end = was_last and self._ends_at(index, epoch, ends_epoch)
+            if is_over or not is_patient:
+                refuse(
+                    [n for n in changed if n not in _LIMITS or (is_over and not is_same_end)],
+                    f"It has made {index + 1} steps, which leaves none for the change. Let it "
+                    "train for longer, or use a new folder.",
+                )
+        if self._counted and self._limits()[0] < math.inf:
+            refuse(
+                [name for name in changed if name == "batches_per_step"],
+                "count_steps() would miscount the steps that it has made. Give its length as "
+                "max_steps alone, or use a new folder.",
+            )
+        unasked = [name for name in changed if name not in (*_TAKE_EFFECT, *settings.skip)]
+        refuse(
+            unasked,
+            f"To go on from its weights with the change, set skip={[*settings.skip, *unasked]}. "
+            "To start afresh, use a new folder.",
+        )
+
     def _loop(self, history: "_History", evaluates: bool) -> None:
         settings = self.settings
         for step in self._train_steps():
             values, improved = dict(self.train_step(step) or {}), False
+            history.last = step.index, step.epoch, step.ends_epoch, self._is_last(step)
             if evaluating := evaluates and self._is_due(step, settings.evaluate_every):
                 values["eval"] = latest = dict(self.evaluate())
                 improved = history.record(latest, settings, self.world)
@@ -222,9 +306,16 @@ class Runner:
         return (step.ends_epoch and (step.epoch + 1) % every == 0) or self._is_last(step)
 
     def _is_last(self, step: Step[Any]) -> bool:
+        return self._ends_at(step.index, step.epoch, step.ends_epoch)
+
+    def _ends_at(self, index: int, epoch: int, ends_epoch: bool) -> bool:
+        epochs, max_steps = self._limits()
+        return index + 1 == max_steps or (ends_epoch and epoch + 1 == epochs)
+
+    def _limits(self) -> tuple[float, float]:
         epochs, max_steps = self.settings.epochs, self.settings.max_steps
         epochs = 1 if epochs is max_steps is None else epochs
-        return step.index + 1 == max_steps or (step.ends_epoch and step.epoch + 1 == epochs)
+        return math.inf if epochs is None else epochs, math.inf if max_steps is None else max_steps
 
     def _train_steps(self) -> Steps[Any]:
         if self.train_loader is None:
@@ -242,9 +333,12 @@ class Runner:
             steps, history = self._train_steps(), _History()
             state = self._with_engines(_registered(vars(self)))
             state |= {"_steps": steps, "_history": history}
-            folder, keep = self.settings.folder, self.settings.keep
-            self._checkpoints = Checkpoints(self.world, folder / "checkpoints", state, keep=keep)
-            self._best = Checkpoints(self.world, folder / "best", state, keep=1)
+            self._values = history.values = _Values(vars(self), self.world)
+            folder, only = self.settings.folder, self.settings.trainable_only
+            self._checkpoints, self._best = (
+                Checkpoints(self.world, folder / name, state, keep=keep, trainable_only=only)
+                for name, keep in (("checkpoints", self.settings.keep), ("best", 1))
+            )
             self._history = history
         return self._history
 
@@ -262,10 +356,13 @@ class Runner:
             elif not isinstance(each, Optimizer):
                 state[name] = each.to(self.world.device) if isinstance(each, nn.Module) else each
         optimizers = _optimizers_by_model(registered, models, schedulers)
-        self.engines, self._trained = {}, []
+        self.engines, self._trained, self._setups = {}, [], {}
         for name, own in optimizers.items():
             stepped = [each for each in schedulers if each.optimizer in own]
+            groups = [group | {"params": None} for each in own for group in each.param_groups]
+            self._setups[name] = repr(_plain([groups, [each.state_dict() for each in stepped]]))
             self.engines[name] = self.make_engine(models[name], own, stepped)
+            self.engines[name].init_weights()
             self._trained += [(self.engines[name], own)] if own else []
         return state | self.engines
 
@@ -276,6 +373,13 @@ class _History:
     best: float | None = None
     since_best: int = 0
     watched: tuple[str | None, str] | None = None
+    last: tuple[int, int, bool, bool] | None = (
+        None  # Index and epoch; whether it ended it, and all.
+    )
+    settings: dict[str, Any] = field(default_factory=dict)
+    setups: dict[str, str] = field(default_factory=dict)  # Each engine's optimizers, as built.
+    skipped: list[str] = field(default_factory=list)
+    values: "_Values | None" = None
 
     def watch(self, name: str | None, best_is: str) -> None:
         """A run that is resumed with another measure has no best value yet."""
@@ -296,10 +400,99 @@ class _History:
         return improved
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(vars(self))
+        return vars(self) | {"values": paceline.PerProcess(self.values and self.values.changed())}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        if self.values is not None and "values" in state:
+            self.values.restore(state["values"].saved)
+        vars(self).update(state, values=self.values)
+
+
+class _Values:
+    """The plain numbers and tensors among a runner's attributes.
+
+    Only those that the run has changed are saved. The restarted script makes the others again,
+    which may follow from a setting or from the number of processes.
+    """
+
+    def __init__(self, attributes: dict[str, Any], world: Group) -> None:
+        self._attributes, self._world = attributes, world
+        self._start = self._found()
+        self._marks = {name: _mark(value) for name, value in self._start.items()}
+        self.keeps_changed = False  # Whether one that the script now starts otherwise stays.
+
+    def changed(self) -> dict[str, dict[str, Any]]:
+        return {
+            name: {
+                "value": value,
+                "start": self._marks.get(name),
+                "in_place": isinstance(value, Tensor) and value is self._start.get(name),
+                "on_cpu": getattr(value, "is_cpu", True),
+            }
+            for name, value in self._found().items()
+            if name not in self._marks or _mark(value) != self._marks[name]
+        }
+
+    @torch.no_grad()
+    def restore(self, saved: tuple[dict[str, dict[str, Any]], ...]) -> None:
+        world, attributes = self._world, self._attributes
+        if len(saved) != world.size and world.is_main:
+            marks = [{(name, _mark(one["value"])) for name, one in own.items()} for own in saved]
+            if names := sorted({name for own in marks for name, _ in own ^ marks[0]}):
+                warnings.warn(
+                    f"{names} differed between the {len(saved)} processes that saved them, and "
+                    f"cannot be divided among {world.size}. Keep such a count in a metric.",
+                    stacklevel=2,
+                )
+        attributes.update({name: self._start[name] for name in self.changed().keys() & self._start})
+        for name, one in saved[world.rank % len(saved)].items():
+            value, start = one["value"], self._start.get(name)
+            if self.keeps_changed and one["start"] != self._marks.get(name, one["start"]):
+                continue
+            if one["in_place"] and isinstance(start, Tensor) and start.shape == value.shape:
+                start.copy_(value)  # Other objects may hold it too.
+            else:
+                attributes[name] = value if one["on_cpu"] else value.to(world.device)
+        self.keeps_changed = False
+
+    def _found(self) -> dict[str, Any]:
+        return {
+            name: value
+            for name, value in self._attributes.items()
+            if _is_value(value) and name != "_counted"
+        }
+
+
+def _is_value(value: Any) -> bool:
+    if type(value) is Tensor:
+        return value.layout is torch.strided and not (value.is_meta or value.is_quantized)
+    return type(value) in (bool, int, float, complex) or isinstance(value, np.number | np.bool_)
+
+
+def _mark(value: Any) -> str:
+    """Equal for equal values."""
+    if not isinstance(value, Tensor):
+        return repr(value)
+    flat = torch.empty(value.numel(), dtype=value.dtype, device="cpu")
+    flat.view(value.shape).copy_(value.detach())
+    raw = flat.view(torch.uint8).numpy().data if value.numel() else b""
+    return f"{value.dtype} {tuple(value.shape)} {xxhash.xxh3_64_hexdigest(raw)}"
+
+
+def _plain(value: Any) -> Any:
+    """A setting in a form that can be saved, and that is equal from one start to the next."""
+    if is_dataclass(value) and not isinstance(value, type):
+        own = {each.name: getattr(value, each.name) for each in fields(value) if each.compare}
+        value = {"kind": type(value).__name__, **own}
+    if isinstance(value, Mapping):
+        return {str(name): _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        items = list(map(_plain, value))
+        return items if isinstance(value, list | tuple) else sorted(items, key=repr)
+    if value is None or (type(value) in (bool, int, float, str) and value == value):
+        return value
+    text = value.name if isinstance(value, enum.Enum) else str(value)
+    return re.sub(r" at 0x[0-9a-f]+", "", text)
 
 
 def _has_state(value: Any) -> bool:
