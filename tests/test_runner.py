@@ -347,6 +347,19 @@ def test_a_changed_setting_is_otherwise_refused_and_not_recorded(tmp_path, chang
     assert (tmp_path / "log.hyperparameters.json").read_text() == recorded
 
 
+def test_a_released_folder_is_compared_by_its_log(tmp_path):
+    class Released(Tuned):
+        def train_step(self, step):
+            self._history.settings, self._history.setups = {}, {}
+            return super().train_step(step)
+
+    Released(Tunable(folder=tmp_path)).fit()
+    with pytest.raises(ValueError, match=r"lr=0\.1, now 0\.01"):
+        Tuned(Tunable(folder=tmp_path, epochs=2, lr=0.01)).fit()
+    Tuned(Tunable(folder=tmp_path, epochs=2, lr=0.01, skip=["lr"])).fit()
+    assert rates(tmp_path)[3:] == [0.01] * 3
+
+
 def test_a_skip_that_stays_in_the_settings_applies_once(tmp_path):
     for epochs, skip in (1, ()), (2, ("net.optimizer",)), (3, ("net.optimizer",)):
         (runner := Tuned(Tunable(folder=tmp_path, epochs=epochs, skip=skip))).fit()

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import json
 import math
 import random
 import re
@@ -195,7 +196,6 @@ class Runner:
         if settings.best is not None and not evaluates:
             raise ValueError(f"best={settings.best!r} needs evaluation. Assign self.eval_loader.")
         self._resume(history)
-        history.watch(settings.best, settings.best_is)
         self.tracker = tracking.Tracker(self.world, *self.sinks())
         with self.tracker, paceline.Stop(self.world) as self.stop:
             self.tracker.log_hyperparameters(settings)
@@ -215,72 +215,95 @@ class Runner:
         """Load the run that is in the folder. A changed setting takes effect, or is refused."""
         settings, saved = self.settings, _History()
         with warnings.catch_warnings(action="ignore"):  # The whole load repeats them.
-            Checkpoints(self.world, settings.folder / "checkpoints", {"_history": saved}).load()
-        names = {each.name: each.compare and each.name not in _FREE for each in fields(settings)}
-        now = {name: _plain(getattr(settings, name)) for name, counts in names.items() if counts}
-        then = saved.settings or now  # The first release did not record them.
+            peek = Checkpoints(self.world, settings.folder / "checkpoints", {"_history": saved})
+            is_new = peek.load() is None
+        counted = [one.name for one in fields(settings) if one.compare and one.name not in _FREE]
+        now = {name: _plain(getattr(settings, name)) for name in counted}
+        then = {} if is_new else saved.settings or self._logged_settings()
         changed = {name: then[name] for name in now if then.get(name, now[name]) != now[name]}
-        self._check_changes(changed, saved)
-
-        # Each applies once, or a restart after a crash would drop the optimizer's state again.
-        skip = [one for one in settings.skip if one not in names and one not in saved.skipped]
-        for name, setup in self._setups.items():
-            # Otherwise the saved ones stay, with what the run has done to them, as on a plateau.
-            is_other = saved.setups.get(name, setup) != setup
-            has_functions = "'lr_lambdas'" in setup
-            is_asked = changed or f"{name}.settings" in settings.skip
-            if (is_other and is_asked) or (has_functions and changed):
-                skip.append(f"{name}.settings")
-        skip += ["_steps.settings"] * ("batches_per_step" in changed)
+        self._check_changes(changed)
+        skip = self._to_skip(changed, saved)
         self._values.keeps_changed = bool(changed)
         self._checkpoints.load(skip=skip)
+        history.watch(settings.best, settings.best_is)
+        self._check_steps_are_left(changed, history)
         for name, setup in self._setups.items():
             if name not in saved.setups or any(one.partition(".")[0] == name for one in skip):
                 history.setups[name] = setup
         history.settings, history.skipped = now, list(settings.skip)
 
-    def _check_changes(self, changed: dict[str, Any], saved: "_History") -> None:
-        settings = self.settings
+    def _logged_settings(self) -> dict[str, Any]:
+        """The first release's checkpoints have no settings, but its log has the simple ones."""
+        path = self.settings.folder / "log.hyperparameters.json"
+        logged = json.loads(path.read_text()) if self.world.is_main and path.exists() else {}
+        own = {name: getattr(self.settings, name, ...) for name in logged}
+        simple = {
+            name: logged[name] for name in own if isinstance(own[name], int | float | str | None)
+        }
+        return self.world.broadcast(simple)
 
-        def refuse(names: list[str], why: str) -> None:
-            if names:
-                pairs = (f"{n}={changed[n]!r}, now {_plain(getattr(settings, n))!r}" for n in names)
-                raise ValueError(f"The run in {settings.folder} has {'; '.join(pairs)}. {why}")
-
-        fix = "Go back to that, or use a new folder."
-        refuse([name for name in changed if name == "seed"], f"A run keeps its seed. {fix}")
-        if saved.last is not None and "_steps" not in set(settings.skip) - set(saved.skipped):
-            index, epoch, ends_epoch, was_last = saved.last
-            epochs, max_steps = self._limits()
-            is_over = index + 1 >= max_steps or epoch + ends_epoch >= epochs
-            is_patient = saved.watched != (settings.best, settings.best_is) or (
-                saved.since_best < (settings.patience or math.inf)
-            )
-            is_same_end = was_last and self._ends_at(index, epoch, ends_epoch)
-            if is_over or not is_patient:
-                refuse(
-                    [n for n in changed if n not in _LIMITS or (is_over and not is_same_end)],
-                    f"It has made {index + 1} steps, which leaves none for the change. Let it "
-                    "train for longer, or use a new folder.",
-                )
-        if self._counted and self._limits()[0] < math.inf:
-            refuse(
-                [name for name in changed if name == "batches_per_step"],
+    def _check_changes(self, changed: dict[str, Any]) -> None:
+        self._refuse(changed, ["seed"], "A run keeps its seed. Go back to it, or use a new folder.")
+        if self._counted and _limits(vars(self.settings))[0] < math.inf:
+            self._refuse(
+                changed,
+                ["batches_per_step"],
                 "count_steps() would miscount the steps that it has made. Give its length as "
                 "max_steps alone, or use a new folder.",
             )
-        unasked = [name for name in changed if name not in (*_TAKE_EFFECT, *settings.skip)]
-        refuse(
-            unasked,
-            f"To go on from its weights with the change, set skip={[*settings.skip, *unasked]}. "
-            "To start afresh, use a new folder.",
+        unnamed = [name for name in changed if name not in (*_TAKE_EFFECT, *self.settings.skip)]
+        self._refuse(
+            changed,
+            unnamed,
+            f"To go on from its weights with the change, set skip={[*self.settings.skip, *unnamed]}"
+            ". To start afresh, use a new folder.",
         )
+
+    def _to_skip(self, changed: dict[str, Any], saved: "_History") -> list[str]:
+        asked = self.settings.skip
+        # Each applies once, or a restart after a crash would drop the optimizer's state again.
+        skip = [
+            one
+            for one in asked
+            if not hasattr(self.settings, str(one)) and one not in saved.skipped
+        ]
+        if "batches_per_step" in asked or "_steps.settings" in asked:
+            skip.append("_steps.settings")
+        may_matter = any(n not in _TAKE_EFFECT or (n in _LIMITS and self._counted) for n in changed)
+        for name, setup in self._setups.items():
+            # Where nothing has changed, the saved rates stay, with what the run has done to them.
+            if name in saved.setups and saved.setups[name] != setup:
+                is_changed = bool(changed) or f"{name}.settings" in asked
+            else:  # A function cannot be compared, and the first release recorded nothing.
+                is_changed = may_matter and (name not in saved.setups or "'lr_lambdas'" in setup)
+            skip += [f"{name}.settings"] * is_changed
+        return skip
+
+    def _check_steps_are_left(self, changed: dict[str, Any], history: "_History") -> None:
+        """Or `fit` would return the old settings' score."""
+        position, now = self._train_steps().state_dict(), vars(self.settings)
+        index, epoch = position["index"], position["epoch"]
+        (epochs, max_steps), (old_epochs, old_max_steps) = _limits(now), _limits(now | changed)
+        is_over = index >= max_steps or epoch >= epochs
+        is_past = index > max_steps or epoch + position["inside_epoch"] > epochs
+        ends_elsewhere = is_past or (is_over and index < old_max_steps and epoch < old_epochs)
+        if is_over or history.since_best >= (self.settings.patience or math.inf):
+            self._refuse(
+                changed,
+                [name for name in changed if name not in _LIMITS or ends_elsewhere],
+                f"It has made {index} steps, which leaves none for the change. Let it train for "
+                "longer, or use a new folder.",
+            )
+
+    def _refuse(self, changed: dict[str, Any], names: list[str], why: str) -> None:
+        now = {name: _plain(getattr(self.settings, name)) for name in names if name in changed}
+        if shown := "; ".join(f"{name}={changed[name]!r}, now {now[name]!r}" for name in now):
+            raise ValueError(f"The run in {self.settings.folder} has {shown}. {why}")
 
     def _loop(self, history: "_History", evaluates: bool) -> None:
         settings = self.settings
         for step in self._train_steps():
             values, improved = dict(self.train_step(step) or {}), False
-            history.last = step.index, step.epoch, step.ends_epoch, self._is_last(step)
             if evaluating := evaluates and self._is_due(step, settings.evaluate_every):
                 values["eval"] = latest = dict(self.evaluate())
                 improved = history.record(latest, settings, self.world)
@@ -306,16 +329,8 @@ class Runner:
         return (step.ends_epoch and (step.epoch + 1) % every == 0) or self._is_last(step)
 
     def _is_last(self, step: Step[Any]) -> bool:
-        return self._ends_at(step.index, step.epoch, step.ends_epoch)
-
-    def _ends_at(self, index: int, epoch: int, ends_epoch: bool) -> bool:
-        epochs, max_steps = self._limits()
-        return index + 1 == max_steps or (ends_epoch and epoch + 1 == epochs)
-
-    def _limits(self) -> tuple[float, float]:
-        epochs, max_steps = self.settings.epochs, self.settings.max_steps
-        epochs = 1 if epochs is max_steps is None else epochs
-        return math.inf if epochs is None else epochs, math.inf if max_steps is None else max_steps
+        epochs, max_steps = _limits(vars(self.settings))
+        return step.index + 1 == max_steps or (step.ends_epoch and step.epoch + 1 == epochs)
 
     def _train_steps(self) -> Steps[Any]:
         if self.train_loader is None:
@@ -373,9 +388,6 @@ class _History:
     best: float | None = None
     since_best: int = 0
     watched: tuple[str | None, str] | None = None
-    last: tuple[int, int, bool, bool] | None = (
-        None  # Index and epoch; whether it ended it, and all.
-    )
     settings: dict[str, Any] = field(default_factory=dict)
     setups: dict[str, str] = field(default_factory=dict)  # Each engine's optimizers, as built.
     skipped: list[str] = field(default_factory=list)
@@ -473,9 +485,8 @@ def _mark(value: Any) -> str:
     """Equal for equal values."""
     if not isinstance(value, Tensor):
         return repr(value)
-    flat = torch.empty(value.numel(), dtype=value.dtype, device="cpu")
-    flat.view(value.shape).copy_(value.detach())
-    raw = flat.view(torch.uint8).numpy().data if value.numel() else b""
+    dense = value.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    raw = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
     return f"{value.dtype} {tuple(value.shape)} {xxhash.xxh3_64_hexdigest(raw)}"
 
 
@@ -493,6 +504,12 @@ def _plain(value: Any) -> Any:
         return value
     text = value.name if isinstance(value, enum.Enum) else str(value)
     return re.sub(r" at 0x[0-9a-f]+", "", text)
+
+
+def _limits(settings: dict[str, Any]) -> tuple[float, float]:
+    epochs, max_steps = settings["epochs"], settings["max_steps"]
+    epochs = 1 if epochs is max_steps is None else epochs
+    return math.inf if epochs is None else epochs, math.inf if max_steps is None else max_steps
 
 
 def _has_state(value: Any) -> bool:

@@ -249,6 +249,17 @@ def test_going_back_in_one_process(alone, tmp_path):
     assert script.optimizer.param_groups[0]["lr"] == 0.02
 
 
+def test_a_scheduler_that_the_script_steps_is_compared_too(alone, tmp_path):
+    def start(length):
+        script = Script()
+        return script.start(alone, tmp_path, decay=cosine(length)(script.optimizer)[0])
+
+    start(4).train(3)
+    start(4).load()
+    with pytest.warns(UserWarning, match=r"(?s)decay, T_max: saved 4, script 9.*skip=\['decay'\]"):
+        start(9).load()
+
+
 def test_a_skipped_name_stays_and_need_not_be_saved(alone, tmp_path):
     expected = Script().start(alone, tmp_path).train(3)
     script = Script().start(alone, tmp_path, per_step=3, new=(new := Holder(7))).load("data", "new")

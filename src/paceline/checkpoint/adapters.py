@@ -38,7 +38,7 @@ def describe(obj: Stateful) -> dict[str, Any] | None:
     if len(found) > 1 or weights is None:
         return None
     base = adapted = found[0]
-    while type(base).__module__.startswith("peft.") or _libraries_class(base, "peft"):
+    while _libraries_class(base, "peft"):
         base = next(base.children())
     names = {module: plain_key(f"{name}.") for name, module in model.named_modules()}
     statistics = {
@@ -54,16 +54,17 @@ def describe(obj: Stateful) -> dict[str, Any] | None:
         "configs": {name: one.to_dict() for name, one in adapted.peft_config.items()},
         "trained": sorted((parameters - weights.frozen) | statistics),
         "class": kind,
-        "config": config.to_dict() if kind and config else None,
+        # As text, since it may hold infinities.
+        "config": _as_json(config.to_dict()) if kind and config else None,
     }
-    plain: dict[str, Any] = json.loads(json.dumps(described, default=_as_json), parse_constant=str)
+    plain: dict[str, Any] = json.loads(_as_json(described), parse_constant=str)
     return plain
 
 
 def _adapted(module: Any) -> list[Any]:
     if isinstance(configs := getattr(module, "peft_config", None), dict) and configs:
         return [module]
-    return [one for child in module.children() for one in _adapted(child)]
+    return list(dict.fromkeys(one for child in module.children() for one in _adapted(child)))
 
 
 def _libraries_class(module: nn.Module, library: str) -> str | None:
@@ -72,8 +73,16 @@ def _libraries_class(module: nn.Module, library: str) -> str | None:
     return next((kind.__name__ for kind in kinds), None)
 
 
-def _as_json(value: Any) -> Any:
-    return sorted(value, key=str) if isinstance(value, set | frozenset) else str(value)
+def _as_json(tree: Any) -> str:
+    def convert(value: Any) -> Any:
+        return sorted(value, key=str) if isinstance(value, set | frozenset) else str(value)
+
+    return json.dumps(tree, default=convert, skipkeys=True)
+
+
+def has_lora(reader: Reader, name: str) -> bool:
+    configs = reader.notes("adapters").get(name, {}).get("configs", {})
+    return any(config["peft_type"] == "LORA" for config in configs.values())
 
 
 class Adapter:
@@ -88,10 +97,7 @@ class Adapter:
         self._adapter = chosen or next(iter(configs))
         self.config = configs[self._adapter] | {"inference_mode": True}
         if self.config["peft_type"] != "LORA":
-            raise ValueError(
-                f"The adapter is of the type {self.config['peft_type']}, and only LoRA's can be "
-                "exported for peft. Give a name ending in .safetensors, for the plain state dict."
-            )
+            raise ValueError(f"The adapter {self._adapter!r} is not LoRA's. Choose one that is.")
 
     def weights(self, stored: Mapping[str, T]) -> dict[str, T]:
         """Under peft's names: the adapter's own, and whatever else the run has trained."""
@@ -156,7 +162,7 @@ class Adapter:
                 "--merge needs a base model of one of transformers' own classes. "
                 "Export the adapter, and merge it with peft's merge_and_unload."
             )
-        config = kind.config_class.from_dict(self._noted["config"])
+        config = kind.config_class.from_dict(json.loads(self._noted["config"]))
         if base is None:
             model = kind._from_config(config, dtype=dtype)
         elif not base.is_dir():

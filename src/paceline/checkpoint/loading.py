@@ -193,13 +193,7 @@ class Load:
 
     def notice(self) -> str | None:
         """After `plan`: a warning, where saved settings will replace the script's."""
-        replaced = {
-            name: lines
-            for name, obj in self._objects.items()
-            if hasattr(obj, "_replaced_settings")
-            and (lines := obj._replaced_settings(self._trees[name]))
-        }
-        return notice_of_replaced(replaced, self._skip) if replaced else None
+        return notice_of_replaced(self._objects, self._trees, self._skip)
 
     @torch.no_grad()
     def read(self) -> None:

@@ -1,8 +1,12 @@
 """`load`'s `skip`: what stays as the script has built it."""
 
+import inspect
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
+
+from torch.optim.lr_scheduler import LRScheduler
 
 _MOST_LINES = 8
 
@@ -41,10 +45,34 @@ def parts_of(obj: object) -> tuple[str, ...]:
     return tuple(getattr(type(obj), "_skippable", ()))
 
 
-def notice_of_replaced(replaced: Mapping[str, list[str]], skip: Skip) -> str:
+def _replaced_settings(obj: Any, planned: Any) -> list[str]:
+    """A line for each setting of the script's that loading this tree would replace."""
+    if hasattr(obj, "_replaced_settings"):
+        return list(obj._replaced_settings(planned))
+    if not isinstance(obj, LRScheduler) or not type(obj).__module__.startswith("torch."):
+        return []
+    # One that the script steps itself. Stepping leaves its arguments alone.
+    names = set(inspect.signature(type(obj)).parameters) - {"last_epoch"}
+    return [
+        f"{name}: saved {planned[name]}, script {value}"
+        for name, value in obj.state_dict().items()
+        if name in names & planned.keys()
+        and isinstance(value, int | float | str | Counter)
+        and planned[name] != value
+    ]
+
+
+def notice_of_replaced(
+    objects: Mapping[str, Any], trees: Mapping[str, Any], skip: Skip
+) -> str | None:
+    found = {name: _replaced_settings(obj, trees[name]) for name, obj in objects.items()}
+    if not (replaced := {name: lines for name, lines in found.items() if lines}):
+        return None
     lines = [f"  {name}, {line}" for name, some in replaced.items() for line in some]
     if more := lines[_MOST_LINES:]:
         lines[_MOST_LINES:] = [f"  and {len(more)} more"]
-    keeping = skip.spelled(*(f"{name}.settings" for name in replaced))
+    whole = [name for name in replaced if "settings" not in parts_of(objects[name])]
+    keeping = skip.spelled(*(name if name in whole else f"{name}.settings" for name in replaced))
     fix = f"To keep the script's, load with skip={keeping}."
+    fix += f" Then step {whole} up to where the run is." if whole else ""
     return "\n".join(["The checkpoint's settings replace this script's.", *lines, fix])

@@ -64,16 +64,19 @@ def _export(arguments: argparse.Namespace) -> None:
     name = model_name(reader, arguments.name, "--name")
     dtype = arguments.dtype and dtype_named(arguments.dtype)
     weights, adapter = stored_weights(reader, name, dtype), None
-    if limit is not None and name in reader.notes("adapters"):
+    if limit is not None and adapters.has_lora(reader, name):
         adapter = adapters.Adapter(reader, name, arguments.adapter)
     elif arguments.merge or arguments.adapter:
-        raise ValueError(f"{reader.folder} describes no peft adapter of {name!r}.")
-    elif limit is not None and any(".lora_" in key for key in weights):
+        raise ValueError(f"{reader.folder} describes no LoRA adapter of {name!r}.")
+    elif limit is not None and (
+        name in reader.notes("adapters") or any(".lora_" in key for key in weights)
+    ):
         _say(
-            "The checkpoint has LoRA weights but no configuration for them, so only "
-            "load_state_dict can read this export. Load it and save it again to export an adapter."
+            "The model has adapters, but the checkpoint describes no LoRA adapter. Read this "
+            "export with load_state_dict: from_pretrained would not find its weights. If the "
+            "checkpoint is an old one of LoRA, load it and save it again."
         )
-    elif name in reader.notes("frozen") and reader.notes("frozen")[name]:
+    if adapter is None and reader.notes("frozen").get(name):
         _say("The checkpoint leaves out the frozen weights, and so does this export.")
     if adapter is not None and not arguments.merge:
         weights, file, limit = adapter.weights(weights), adapters.WEIGHTS, None
