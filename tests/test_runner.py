@@ -413,7 +413,8 @@ def test_on_a_grid_it_trains_and_resumes_as_on_one_process(tmp_path):
 
 
 def test_it_imports_public_names_only():
-    tree = ast.parse(Path(paceline.runner.__file__).read_text())
+    files = Path(paceline.runner.__file__).parent.glob("*.py")
+    tree = ast.parse("".join(file.read_text() for file in files))
     imports = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
     ours = [node for node in imports if node.module.startswith("paceline")]
     assert {node.module for node in ours} == {"paceline"}
