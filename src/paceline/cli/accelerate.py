@@ -33,12 +33,14 @@ def main(argv: Sequence[str]) -> int:
 def read_plan(argv: Sequence[str]) -> planning.LaunchPlan:
     given = vars(_parser().parse_args(argv))
     command, is_module, path = given.pop("command"), given.pop("module"), given.pop("config_file")
+    exact = given.pop("exact")
     command = command[1:] if command[:1] == ["--"] else command
     if not command:
         raise ValueError("Give a script, or a module with -m.")
     flags = {name: options.read(name, value, f"--{name}") for name, value in given.items()}
     path = path or config_file.default_path()
-    return planning.plan(config_file.read(path) if path else {}, flags, command, is_module)
+    from_file = config_file.read(path) if path else {}
+    return planning.plan(from_file, flags, command, is_module, exact)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -53,6 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     add("-m", "--module", action="store_true", help="run a module, as `python -m` does")
     add("--config_file", "--config-file", metavar="FILE", help="default: Accelerate's own")
+    add("--exact", action="store_true", help="get the same result on any number of processes")
     for name, option in OPTIONS.items():
         if name in _FILE_ONLY:
             continue

@@ -55,7 +55,7 @@ def debug_launcher(
 
 def _run(function: Callable[..., Any], args: Sequence[Any], **options: Any) -> None:
     call = Pickled(_without_result, functools.partial(function, *args))
-    setup = finder.install if finder.is_installed() else None
+    setup = functools.partial(finder.install, finder.is_exact()) if finder.is_installed() else None
     results_of(Job(function=call, setup=setup, **options))
 
 

@@ -37,7 +37,11 @@ class LaunchPlan:
 
 
 def plan(
-    from_file: dict[str, Any], flags: dict[str, Any], command: Sequence[str], is_module: bool
+    from_file: dict[str, Any],
+    flags: dict[str, Any],
+    command: Sequence[str],
+    is_module: bool,
+    exact: bool = False,
 ) -> LaunchPlan:
     """Flags win over a pod's variables, and those over the file. Raises ValueError."""
     chosen, notices = _merge(_in_pod(from_file, flags), flags)
@@ -74,7 +78,7 @@ def plan(
         processes=total and total // machines,
         port=chosen.get("main_process_port") or None,
         restarts=chosen.get("max_restarts", 0),
-        setup=functools.partial(set_up_process, connected),
+        setup=functools.partial(set_up_process, connected, exact),
         **several,
     )
     return LaunchPlan(job, variables, notices + unused_rank_notices(chosen.get("num_machines")))
@@ -131,9 +135,9 @@ def _merge(from_file: dict[str, Any], flags: dict[str, Any]) -> tuple[dict[str, 
     return from_file | flags, notices
 
 
-def set_up_process(connected: bool) -> None:
+def set_up_process(connected: bool, exact: bool) -> None:
     """As under Accelerate, a lone process is a plain one, unless its strategy must connect."""
-    install()
+    install(exact)
     if not connected and os.environ["WORLD_SIZE"] == "1":
         for name in list(filter(_LAUNCHER_VARIABLE.fullmatch, os.environ)):
             del os.environ[name]

@@ -38,12 +38,14 @@ _PICKLED_AS = {
 }
 
 
-def install() -> None:
+def install(exact: bool = False) -> None:
     """Make `import accelerate` give `paceline.compat`, whether or not Accelerate is installed.
 
-    Call it before anything imports accelerate or transformers. Calling it again does nothing.
+    Call it before anything imports accelerate or transformers. With `exact`, training gives the
+    same result on any number of processes. A later call can turn `exact` on, but not off.
     """
-    if is_installed():
+    if installed := _installed():
+        installed.exact = installed.exact or exact
         return
     for package in ("accelerate", "transformers"):
         if package in sys.modules:
@@ -51,19 +53,29 @@ def install() -> None:
                 f"paceline.compat.install() came after `import {package}`, which is too late. "
                 "Call it at the top of the script, or start with `paceline accelerate launch`."
             )
-    sys.meta_path.insert(0, _Finder())
+    sys.meta_path.insert(0, _Finder(exact))
     multiprocessing.spawn.get_preparation_data = functools.partial(
         _with_install, multiprocessing.spawn.get_preparation_data
     )
 
 
 def is_installed() -> bool:
-    return any(isinstance(finder, _Finder) for finder in sys.meta_path)
+    return _installed() is not None
+
+
+def is_exact() -> bool:
+    """Whether `install(exact=True)` was called, here or in the process that spawned this one."""
+    installed = _installed()
+    return installed is not None and installed.exact
+
+
+def _installed() -> "_Finder | None":
+    return next((finder for finder in sys.meta_path if isinstance(finder, _Finder)), None)
 
 
 class _InstallOnArrival:
-    def __reduce__(self) -> tuple[Callable[[], None], tuple[()]]:
-        return install, ()
+    def __reduce__(self) -> tuple[Callable[[bool], None], tuple[bool]]:
+        return install, (is_exact(),)
 
 
 def _with_install(prepare: Callable[[str], dict[str, Any]], name: str) -> dict[str, Any]:
@@ -72,6 +84,9 @@ def _with_install(prepare: Callable[[str], dict[str, Any]], name: str) -> dict[s
 
 
 class _Finder(metadata.DistributionFinder):
+    def __init__(self, exact: bool = False) -> None:
+        self.exact = exact
+
     def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if fullname not in _MODULES:
             return None
