@@ -19,6 +19,10 @@ SAFE_WEIGHTS_NAME = f"{SAFE_MODEL_NAME}.safetensors"
 SAFE_WEIGHTS_INDEX_NAME = f"{SAFE_WEIGHTS_NAME}.index.json"
 SAFE_WEIGHTS_PATTERN_NAME = "model{suffix}.safetensors"
 
+# The oldest releases with tensor and with sequence parallelism.
+BETA_TP_AVAILABLE_TRANSFORMERS_VERSION = "4.52.0"
+BETA_SP_AVAILABLE_DEEPSPEED_VERSION = "0.18.2"
+
 # Callers index these lists, so their order is fixed.
 FSDP_AUTO_WRAP_POLICY = ["TRANSFORMER_BASED_WRAP", "SIZE_BASED_WRAP", "NO_WRAP"]
 FSDP_BACKWARD_PREFETCH = ["BACKWARD_PRE", "BACKWARD_POST", "NO_PREFETCH"]

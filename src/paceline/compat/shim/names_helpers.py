@@ -14,6 +14,8 @@ BY_HOME = {
         is_torchdata_available is_torchdata_stateful_dataloader_available is_torchvision_available
         is_tqdm_available is_trackio_available is_transformer_engine_available
         is_transformers_available is_triton_available is_wandb_available is_xpu_available
+        check_cuda_fp8_capability get_torch_accelerator_backend is_habana_gaudi1
+        is_import_timer_available
     """,
     "constants": """
         DDPCommunicationHookType DistributedType DynamoBackend LoggerType PrecisionType RNGType
@@ -21,9 +23,13 @@ BY_HOME = {
         FSDP_SHARDING_STRATEGY FSDP_STATE_DICT_TYPE MODEL_NAME OPTIMIZER_NAME PROFILE_PATTERN_NAME
         RNG_STATE_NAME SAFE_MODEL_NAME SAFE_WEIGHTS_INDEX_NAME SAFE_WEIGHTS_NAME
         SAFE_WEIGHTS_PATTERN_NAME SAMPLER_NAME SCALER_NAME SCHEDULER_NAME WEIGHTS_INDEX_NAME
-        WEIGHTS_NAME WEIGHTS_PATTERN_NAME
+        WEIGHTS_NAME WEIGHTS_PATTERN_NAME BETA_SP_AVAILABLE_DEEPSPEED_VERSION
+        BETA_TP_AVAILABLE_TRANSFORMERS_VERSION
     """,
-    "utils.environment": "parse_choice_from_env parse_flag_from_env patch_environment str_to_bool",
+    "utils.environment": """
+        clear_environment get_int_from_env parse_choice_from_env parse_flag_from_env
+        patch_environment purge_accelerate_environment str_to_bool
+    """,
     "utils.rng": "set_seed synchronize_rng_state synchronize_rng_states",
     "utils.inspection": """
         extract_model_from_parallel get_module_class_from_name is_compiled_module is_peft_model

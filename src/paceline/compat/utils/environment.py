@@ -1,7 +1,9 @@
 """Accelerate's environment variables. transformers reads them too, so the launcher sets them."""
 
 import contextlib
+import inspect
 import os
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from paceline.environment import patched
@@ -49,6 +51,59 @@ def parse_choice_from_env(key: str, default: str = "no") -> str:
     return os.environ.get(key, str(default))
 
 
+def get_int_from_env(env_keys: Iterable[str], default: int) -> int:
+    """The first of these variables that is set and not negative."""
+    numbers = (whole_number(name) for name in env_keys)
+    return next((number for number in numbers if number is not None and number >= 0), default)
+
+
 def patch_environment(**kwargs: Any) -> contextlib.AbstractContextManager[None]:
     """Set variables, their names in capitals, for the length of a block."""
     return patched(**{name.upper(): str(value) for name, value in kwargs.items()})
+
+
+@contextlib.contextmanager
+def _restored(prefix: str) -> Iterator[None]:
+    """Undo whatever the block does to the variables whose names start with `prefix`."""
+    earlier = {name: value for name, value in os.environ.items() if name.startswith(prefix)}
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - earlier.keys():
+            if name.startswith(prefix):
+                del os.environ[name]
+        os.environ.update(earlier)
+
+
+@contextlib.contextmanager
+def clear_environment() -> Iterator[None]:
+    """Run a block without any variables. Those that it sets are dropped afterwards."""
+    with _restored(""):
+        os.environ.clear()
+        yield
+
+
+def purge_accelerate_environment(func_or_cls: Any) -> Any:
+    """Decorate a test, or a class of tests, so that its changes to ACCELERATE_* end with it."""
+    if not isinstance(func_or_cls, type):
+        return _restored("ACCELERATE_")(func_or_cls)
+    _purge_tests(func_or_cls)
+    own_hook = vars(func_or_cls).get("__init_subclass__")
+
+    def on_subclass(cls: type, /, **kwargs: Any) -> None:
+        if own_hook is None:
+            super(func_or_cls, cls).__init_subclass__(**kwargs)
+        else:
+            own_hook.__func__(cls, **kwargs)
+        _purge_tests(cls)
+
+    func_or_cls.__init_subclass__ = classmethod(on_subclass)
+    return func_or_cls
+
+
+def _purge_tests(cls: type) -> None:
+    for name in dir(cls):
+        method = inspect.getattr_static(cls, name, None)
+        is_test = name.startswith("test") or name in ("setUp", "tearDown")
+        if is_test and inspect.isfunction(method):
+            setattr(cls, name, purge_accelerate_environment(method))

@@ -49,12 +49,26 @@ def is_bf16_available(ignore_tpu: bool = False) -> bool:
     return torch.cuda.is_bf16_supported() if torch.cuda.is_available() else True
 
 
+def is_habana_gaudi1() -> bool:
+    return False  # Gaudi cannot be used from here.
+
+
 def is_fp16_available() -> bool:
     return True
 
 
 def is_fp8_available() -> bool:
     return has_package("torchao")
+
+
+def check_cuda_fp8_capability() -> bool:
+    return torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9)
+
+
+def get_torch_accelerator_backend(check_available: bool = True) -> tuple[str | None, Any]:
+    """The accelerator's type and its module, such as `("cuda", torch.cuda)`, or two Nones."""
+    device = torch.accelerator.current_accelerator(check_available=check_available)
+    return (None, None) if device is None else (device.type, torch.get_device_module(device))
 
 
 def compare_versions(
