@@ -110,7 +110,7 @@ def test_logging(world):
     logger.warning_once("once")
     logger.warning_once("once")
     logger.logger.removeHandler(handler)
-    expected = [["main 1", "[RANK 0] each", "once"], ["[RANK 1] each"]]
+    expected = [["[RANK 0] main 1", "[RANK 0] each", "[RANK 0] once"], ["[RANK 1] each"]]
     assert [record.getMessage() for record in records] == expected[world.rank]
     assert {record.funcName for record in records} == {"test_logging"}
 

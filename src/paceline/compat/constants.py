@@ -1,5 +1,6 @@
 """Accelerate's enumerations and file names."""
 
+import builtins
 import enum
 from typing import Any, TypeVar
 
@@ -37,6 +38,19 @@ FSDP_SHARDING_STRATEGY = [
 ]
 
 
+class EnumWithContains(enum.EnumType):
+    """Lets `in` ask for a member's value too, which Python itself allows from 3.12."""
+
+    def __contains__(cls, item: object) -> bool:
+        return any(item == found for found in cls.__members__.values())
+
+
+class BaseEnum(enum.StrEnum, metaclass=EnumWithContains):
+    @classmethod
+    def list(cls) -> builtins.list[str]:
+        return [found.value for found in cls]
+
+
 class DistributedType(str, enum.Enum):  # noqa: UP042 (prints as DistributedType.NO, as scripts expect)
     NO = "NO"
     MULTI_CPU = "MULTI_CPU"
@@ -54,14 +68,14 @@ class DistributedType(str, enum.Enum):  # noqa: UP042 (prints as DistributedType
     MEGATRON_LM = "MEGATRON_LM"
 
 
-class PrecisionType(enum.StrEnum):
+class PrecisionType(BaseEnum):
     NO = "no"
     FP8 = "fp8"
     FP16 = "fp16"
     BF16 = "bf16"
 
 
-class LoggerType(enum.StrEnum):
+class LoggerType(BaseEnum):
     ALL = "all"
     AIM = "aim"
     TENSORBOARD = "tensorboard"
@@ -74,7 +88,7 @@ class LoggerType(enum.StrEnum):
     SWANLAB = "swanlab"
 
 
-class RNGType(enum.StrEnum):
+class RNGType(BaseEnum):
     TORCH = "torch"
     CUDA = "cuda"
     MLU = "mlu"
@@ -88,7 +102,7 @@ class RNGType(enum.StrEnum):
     GENERATOR = "generator"
 
 
-class DynamoBackend(enum.StrEnum):
+class DynamoBackend(BaseEnum):
     NO = "NO"
     EAGER = "EAGER"
     AOT_EAGER = "AOT_EAGER"
@@ -107,12 +121,18 @@ class DynamoBackend(enum.StrEnum):
     NEURON = "NEURON"
 
 
-class DDPCommunicationHookType(enum.StrEnum):
+class DDPCommunicationHookType(BaseEnum):
     NO = "no"
     FP16 = "fp16"
     BF16 = "bf16"
     POWER_SGD = "power_sgd"
     BATCHED_POWER_SGD = "batched_power_sgd"
+
+
+class FP8BackendType(str, enum.Enum):  # noqa: UP042 (as DistributedType)
+    NO = "NO"
+    TE = "TE"
+    AO = "AO"
 
 
 Member = TypeVar("Member", bound=enum.Enum)

@@ -15,19 +15,23 @@ class MultiProcessAdapter(logging.LoggerAdapter[logging.Logger]):
         super().__init__(logger, extra)
         self._warned: set[str] = set()
 
+    def process(self, msg: Any, kwargs: Any) -> tuple[Any, Any]:
+        """Each message starts with its rank, once the process knows it."""
+        world = started_world()
+        extra = {**(self.extra or {}), **(kwargs.get("extra") or {})}
+        return f"[RANK {world.rank}] {msg}" if world else msg, {**kwargs, "extra": extra}
+
     def log(self, level: int, msg: object, *args: object, **kwargs: Any) -> None:
-        main_only = kwargs.pop("main_process_only", True)
         in_order = kwargs.pop("in_order", False)
+        main_only = kwargs.pop("main_process_only", True) and not in_order
         kwargs["stacklevel"] = kwargs.get("stacklevel", 1) + 1
         world = started_world()
         rank, size = (world.rank, world.size) if world else (0, 1)
-        in_turns = in_order and not main_only and size > 1
-        if not main_only:
-            msg = f"[RANK {rank}] {msg}"
+        in_turns = in_order and size > 1
         for turn in range(size) if in_turns else [0 if main_only else rank]:
             if turn == rank:
-                self.logger.log(level, msg, *args, **kwargs)
-            if in_turns:
+                super().log(level, msg, *args, **kwargs)
+            if in_turns:  # Whatever the level, which may differ between processes.
                 loops.together().barrier("logging in order")
 
     def warning_once(self, *args: Any, **kwargs: Any) -> None:
@@ -43,6 +47,32 @@ def get_logger(name: str, log_level: str | None = None) -> MultiProcessAdapter:
         logger.setLevel(level.upper())
         logger.root.setLevel(level.upper())
     return MultiProcessAdapter(logger, {})
+
+
+def get_verbosity() -> int:
+    return logging.getLogger("accelerate").getEffectiveLevel()
+
+
+def set_verbosity(verbosity: int | str) -> None:
+    """Set the level of the loggers whose names start with `accelerate`, and of no others."""
+    level = verbosity.upper() if isinstance(verbosity, str) else verbosity
+    logging.getLogger("accelerate").setLevel(level)
+
+
+def set_verbosity_debug() -> None:
+    set_verbosity(logging.DEBUG)
+
+
+def set_verbosity_info() -> None:
+    set_verbosity(logging.INFO)
+
+
+def set_verbosity_warning() -> None:
+    set_verbosity(logging.WARNING)
+
+
+def set_verbosity_error() -> None:
+    set_verbosity(logging.ERROR)
 
 
 def tqdm(*args: Any, main_process_only: bool = True, **kwargs: Any) -> Any:

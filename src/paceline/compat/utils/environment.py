@@ -2,8 +2,10 @@
 
 import contextlib
 import inspect
+import logging
 import os
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from paceline.environment import patched
@@ -55,6 +57,31 @@ def get_int_from_env(env_keys: Iterable[str], default: int) -> int:
     """The first of these variables that is set and not negative."""
     numbers = (whole_number(name) for name in env_keys)
     return next((number for number in numbers if number is not None and number >= 0), default)
+
+
+def enable_fsdp_ram_efficient_loading() -> None:
+    """Have transformers load weights on the main process alone. It does so only under FSDP."""
+    os.environ.setdefault("ACCELERATE_USE_FSDP", "True")
+    os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "True"
+
+
+def disable_fsdp_ram_efficient_loading() -> None:
+    os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "False"
+
+
+def convert_dict_to_env_variables(current_env: Mapping[str, str]) -> list[str]:
+    """Lines of `NAME=value`, as in DeepSpeed's `.deepspeed_env`, which has no way to quote."""
+    lines = []
+    for name, value in current_env.items():
+        if name and value and not re.search(r"[;<> \n]", name + value):
+            lines.append(f"{name}={value}\n")
+        else:  # Without the value, which may be a secret.
+            logging.getLogger("accelerate.utils.environment").warning(
+                "The variable %r is left out: it is empty, or holds a space, a line break, "
+                "';', '<' or '>'.",
+                name,
+            )
+    return lines
 
 
 def patch_environment(**kwargs: Any) -> contextlib.AbstractContextManager[None]:

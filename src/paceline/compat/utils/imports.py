@@ -18,6 +18,21 @@ _COMPARISONS = {
     "<=": operator.le,
     "<": operator.lt,
 }
+# Installed or not, they cannot be used from here.
+_UNUSABLE = (
+    "torch_xla",
+    "megatron_lm",
+    "transformer_engine",
+    "transformer_engine_mxfp8",
+    "sagemaker",
+    "lomo",
+)
+_PACKAGES = {
+    "bnb": "bitsandbytes",
+    "4bit_bnb": "bitsandbytes",
+    "8bit_bnb": "bitsandbytes",
+    "torchdata_stateful_dataloader": "torchdata",
+}
 
 
 def has_package(name: str) -> bool:
@@ -39,10 +54,27 @@ def __getattr__(name: str) -> Callable[..., bool]:
     subject = name.removeprefix("is_").removesuffix("_available")
     if subject in ("cuda", "mps", "xpu", "npu", "mlu", "musa", "sdaa", "hpu", "neuron"):
         return functools.partial(_has_device, subject)
-    if subject in ("torch_xla", "megatron_lm", "transformer_engine", "sagemaker", "lomo"):
-        return _never  # Installed or not, they cannot be used from here.
-    aliases = {"bnb": "bitsandbytes", "torchdata_stateful_dataloader": "torchdata"}
-    return functools.partial(has_package, aliases.get(subject, subject))
+    if subject in _UNUSABLE:
+        return _never
+    return functools.partial(has_package, _PACKAGES.get(subject, subject))
+
+
+def is_torch_distributed_available() -> bool:
+    return torch.distributed.is_available()
+
+
+def is_xccl_available() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_xccl_available()
+
+
+def is_rocm_available() -> bool:
+    return torch.version.hip is not None and torch.cuda.is_available()
+
+
+def is_bitsandbytes_multi_backend_available() -> bool:
+    if not has_package("bitsandbytes"):
+        return False
+    return "multi_backend" in getattr(importlib.import_module("bitsandbytes"), "features", ())
 
 
 def is_bf16_available(ignore_tpu: bool = False) -> bool:

@@ -23,6 +23,17 @@ def get_module_class_from_name(module: nn.Module, name: str) -> type[nn.Module] 
     return next((type(part) for part in module.modules() if type(part).__name__ == name), None)
 
 
+def get_module_children_bottom_up(model: nn.Module, return_fqns: bool = False) -> list[Any]:
+    """Every module after its children, so `model` is last. `return_fqns` gives (name, module)."""
+
+    def walk(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+        for own_name, child in module.named_children():
+            yield from walk(f"{name}.{own_name}" if name else own_name, child)
+        yield name, module
+
+    return [(name, module) if return_fqns else module for name, module in walk("", model)]
+
+
 def named_module_tensors(
     module: nn.Module,
     include_buffers: bool = True,
@@ -49,7 +60,12 @@ def extract_model_from_parallel(
         model = model.module
     if is_compiled_module(model):
         inner = extract_model_from_parallel(model._orig_mod, keep_fp32_wrapper, False, recursive)
-        return model if keep_torch_compile and inner is model._orig_mod else inner
+        if not keep_torch_compile:
+            return inner
+        return model if inner is model._orig_mod else model.dynamo_ctx(inner)
+    if not keep_torch_compile and "_orig_mod" in getattr(model, "__dict__", ()):
+        # What `compile_regions` made.
+        return extract_model_from_parallel(model._orig_mod, keep_fp32_wrapper, False, recursive)
     if recursive:
         for name, child in model.named_children():
             setattr(model, name, extract_model_from_parallel(child, True, True, recursive))

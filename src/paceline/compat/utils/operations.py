@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from paceline.compat.data import loops
+from paceline.compat.utils.errors import CannotPadNestedTensorWarning, DistributedOperationException
 from paceline.compat.utils.structures import honor_type, leaves, recursively_apply, tensors_in
 from paceline.group import Communicator
 from paceline.tensors.memory import as_bytes
@@ -79,7 +81,7 @@ def join_rows(tensors: list[Tensor]) -> Tensor:
     rows = [torch.atleast_1d(tensor) for tensor in tensors]
     shapes = [tuple(tensor.shape) for tensor in rows]
     if len({shape[1:] for shape in shapes if shape != (0,)}) > 1:
-        raise ValueError(
+        raise DistributedOperationException(
             f"The processes' tensors have the shapes {shapes}, and only the first dimension may "
             "differ. Call pad_across_processes first, or gather a list with one item per sample."
         )
@@ -93,7 +95,7 @@ def gather(tensor: Any) -> Any:
     detached = recursively_apply(Tensor.detach, tensor, error_on_other_type=True)
     shares = [tensors_in(share) for share in collect("gather", detached)]
     if len({len(share) for share in shares}) > 1:
-        raise ValueError(
+        raise DistributedOperationException(
             f"gather got {[len(share) for share in shares]} tensors from the processes, and needs "
             "equally many. For a list of samples, use gather_for_metrics or gather_object."
         )
@@ -169,6 +171,9 @@ def pad_across_processes(
     def has_dim(value: Tensor) -> bool:
         return not value.is_nested and -value.ndim <= dim < value.ndim
 
+    if any(value.is_nested for value in tensors_in(tensor)):
+        words = "A nested tensor is left as it is. To pad it, call to_padded_tensor first."
+        warnings.warn(words, CannotPadNestedTensorWarning, stacklevel=2)
     lengths = [value.shape[dim] if has_dim(value) else 0 for value in tensors_in(tensor)]
     everyones = loops.together().all_gather("pad_across_processes", lengths)
     positions = iter(range(len(lengths)))

@@ -2,12 +2,23 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from paceline.tensors.nested import map_tensors, refill
+
+
+@dataclass
+class TensorInformation:
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+def is_tensor_information(tensor_info: Any) -> bool:
+    return isinstance(tensor_info, TensorInformation)
 
 
 def is_torch_tensor(tensor: Any) -> bool:
@@ -90,6 +101,30 @@ def find_batch_size(data: Any) -> int:
     return len(found[0])
 
 
+def ignorant_find_batch_size(data: Any) -> int | None:
+    """As `find_batch_size`, but None where that would raise."""
+    found = tensors_in(data)
+    return len(found[0]) if found and found[0].ndim else None
+
+
+def get_shape(data: Any) -> Any:
+    return recursively_apply(lambda tensor: list(tensor.shape), data)
+
+
+def get_data_structure(data: Any) -> Any:
+    """`data` with a `TensorInformation` for each tensor."""
+    return recursively_apply(lambda tensor: TensorInformation(tensor.shape, tensor.dtype), data)
+
+
+def initialize_tensors(data_structure: Any) -> Any:
+    """The other way round: with an unfilled tensor for each `TensorInformation`."""
+
+    def allocate(wanted: TensorInformation) -> Tensor:
+        return torch.empty(wanted.shape, dtype=wanted.dtype)
+
+    return recursively_apply(allocate, data_structure, test_type=is_tensor_information)
+
+
 def find_device(data: Any) -> torch.device | None:
     return next((tensor.device for tensor in tensors_in(data)), None)
 
@@ -107,6 +142,25 @@ def slice_tensors(
     return recursively_apply(lambda tensor: tensor[tensor_slice], data)
 
 
+def pad_input_tensors(tensor: Any, batch_size: int, num_processes: int, dim: int = 0) -> Any:
+    """Repeat each tensor's last sample until the processes can have equally many."""
+    if batch_size < 1 or num_processes < 1:
+        raise ValueError(
+            f"batch_size={batch_size} and num_processes={num_processes}: both must be at least 1."
+        )
+    missing = -batch_size % num_processes
+
+    def pad(value: Tensor) -> Tensor:
+        if value.shape[dim] != batch_size:
+            raise ValueError(
+                f"A tensor of shape {tuple(value.shape)} does not have batch_size={batch_size} "
+                f"samples along dim={dim}. Pass only the batched tensors."
+            )
+        return torch.cat([value, *[value.narrow(dim, batch_size - 1, 1)] * missing], dim)
+
+    return recursively_apply(pad, tensor, error_on_other_type=True)
+
+
 def concatenate(data: Sequence[Any], dim: int = 0) -> Any:
     """Join structures of one shape, tensor by tensor."""
     first = data[0]
@@ -115,6 +169,8 @@ def concatenate(data: Sequence[Any], dim: int = 0) -> Any:
     if isinstance(first, Mapping):
         return refill(first, {key: concatenate([item[key] for item in data], dim) for key in first})
     if not isinstance(first, Tensor):
+        if len(data) == 1:
+            return first
         raise TypeError(f"Only tensors can be concatenated, not a {type(first).__name__}.")
     return torch.cat(list(data), dim)
 
