@@ -18,6 +18,21 @@ _COMPARISONS = {
     "<=": operator.le,
     "<": operator.lt,
 }
+# Installed or not, they cannot be used from here.
+_UNUSABLE = (
+    "torch_xla",
+    "megatron_lm",
+    "transformer_engine",
+    "transformer_engine_mxfp8",
+    "sagemaker",
+    "lomo",
+)
+_PACKAGES = {
+    "bnb": "bitsandbytes",
+    "4bit_bnb": "bitsandbytes",
+    "8bit_bnb": "bitsandbytes",
+    "torchdata_stateful_dataloader": "torchdata",
+}
 
 
 def has_package(name: str) -> bool:
@@ -39,14 +54,35 @@ def __getattr__(name: str) -> Callable[..., bool]:
     subject = name.removeprefix("is_").removesuffix("_available")
     if subject in ("cuda", "mps", "xpu", "npu", "mlu", "musa", "sdaa", "hpu", "neuron"):
         return functools.partial(_has_device, subject)
-    if subject in ("torch_xla", "megatron_lm", "transformer_engine", "sagemaker", "lomo"):
-        return _never  # Installed or not, they cannot be used from here.
-    aliases = {"bnb": "bitsandbytes", "torchdata_stateful_dataloader": "torchdata"}
-    return functools.partial(has_package, aliases.get(subject, subject))
+    if subject in _UNUSABLE:
+        return _never
+    return functools.partial(has_package, _PACKAGES.get(subject, subject))
+
+
+def is_torch_distributed_available() -> bool:
+    return torch.distributed.is_available()
+
+
+def is_xccl_available() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_xccl_available()
+
+
+def is_rocm_available() -> bool:
+    return torch.version.hip is not None and torch.cuda.is_available()
+
+
+def is_bitsandbytes_multi_backend_available() -> bool:
+    if not has_package("bitsandbytes"):
+        return False
+    return "multi_backend" in getattr(importlib.import_module("bitsandbytes"), "features", ())
 
 
 def is_bf16_available(ignore_tpu: bool = False) -> bool:
     return torch.cuda.is_bf16_supported() if torch.cuda.is_available() else True
+
+
+def is_habana_gaudi1() -> bool:
+    return False  # Gaudi cannot be used from here.
 
 
 def is_fp16_available() -> bool:
@@ -55,6 +91,16 @@ def is_fp16_available() -> bool:
 
 def is_fp8_available() -> bool:
     return has_package("torchao")
+
+
+def check_cuda_fp8_capability() -> bool:
+    return torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9)
+
+
+def get_torch_accelerator_backend(check_available: bool = True) -> tuple[str | None, Any]:
+    """The accelerator's type and its module, such as `("cuda", torch.cuda)`, or two Nones."""
+    device = torch.accelerator.current_accelerator(check_available=check_available)
+    return (None, None) if device is None else (device.type, torch.get_device_module(device))
 
 
 def compare_versions(
