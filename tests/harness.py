@@ -33,6 +33,7 @@ import traceback
 from multiprocessing.connection import wait
 
 import cloudpickle
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -53,6 +54,7 @@ ACCELERATOR = (
     torch.accelerator.current_accelerator().type if torch.accelerator.is_available() else None
 )
 _MOST_POOLS = 5
+_MOST_THREADS = 100  # In a process. Each group has its own, which poll and slow all later tests.
 _pools = {}
 share_gpu = False
 only_counts = None
@@ -97,7 +99,7 @@ def attempt(
         outcomes = pool.call(dumps((function, args)), timeout, patient)
         healthy = not any(isinstance(outcome, BaseException) for outcome in outcomes)
     finally:
-        if healthy and not fresh:
+        if healthy and not fresh and pool.threads() < _MOST_THREADS:
             _pools[key] = pool
         else:
             pool.close()
@@ -166,6 +168,11 @@ class _Pool:
                 if isinstance(outcomes[pipe], BaseException) and not patient:
                     return [outcomes[pipe]]
         return [outcomes[pipe] for pipe in self.pipes]
+
+    def threads(self):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return psutil.Process(self.processes[0].pid).num_threads()
+        return 0
 
     def close(self):
         for process in self.processes:

@@ -48,6 +48,9 @@ class Sharded:
     def is_in_function(self):
         return False
 
+    def keeps_graph(self):
+        return False
+
     def loss(self, with_optional=True):
         self.internals.enter()
         self.internals.note_start(self.unit)

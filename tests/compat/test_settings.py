@@ -24,13 +24,14 @@ def test_settings_that_cannot_take_effect_raise_at_once(world):
         ({"kwargs_handlers": [compat.AutocastKwargs()] * 2}, ValueError, "Pass one"),
         ({"log_with": "tensorboard"}, ValueError, "Pass project_dir"),
         ({"log_with": "aim"}, NotImplementedError, "subclass GeneralTracker"),
-        ({"megatron_lm_plugin": object()}, NotImplementedError, "paceline.Megatron"),
-        ({"parallelism_config": compat.ParallelismConfig(tp_size=2)}, NotImplementedError, "tp_"),
+        ({"megatron_lm_plugin": object()}, TypeError, "pass a MegatronLMPlugin"),
+        ({"parallelism_config": compat.ParallelismConfig(cp_size=2)}, NotImplementedError, "cp_"),
+        ({"parallelism_config": compat.ParallelismConfig(tp_size=2)}, ValueError, "which is 1"),
     ]:
         with pytest.raises(kind, match=words):
             Accelerator(**options)
-    with pytest.raises(NotImplementedError, match="on the meta device"):
-        Accelerator().prepare(nn.Linear(1, 1, device="meta"))
+    with pytest.raises(NotImplementedError, match=r"pp_degree=2"):
+        compat.MegatronLMPlugin(pp_degree=2)
     with pytest.raises(NotImplementedError, match="device_map over"):
         compat.dispatch_model(nn.Linear(1, 1), {"weight": "cpu", "bias": "disk"})
 

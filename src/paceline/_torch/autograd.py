@@ -72,3 +72,15 @@ def set_hooks(tensor: Any, hooks: Hooks) -> None:
         tensor._backward_hooks = hooks.on_gradient
     if hooks.after_adding:
         tensor._post_accumulate_grad_hooks = hooks.after_adding
+
+
+def last_factor(tensor: Tensor) -> float | None:
+    """The Python number that it was last multiplied by, if that is how it was computed."""
+    node: Any = tensor.grad_fn
+    kind = type(node).__name__
+    if kind not in ("MulBackward0", "DivBackward0") or node.next_functions[1][0] is not None:
+        return None
+    other = node._saved_other
+    if other.ndim or not other.is_cpu or other.dtype not in (torch.int64, torch.float64):
+        return None
+    return float(other) if kind == "MulBackward0" else 1 / (float(other) or float("nan"))

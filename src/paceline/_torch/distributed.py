@@ -26,3 +26,8 @@ def backends() -> list[GroupBackend]:
         for group in list(dist.distributed_c10d._world.pg_map)
         for device in group._device_types
     ]
+
+
+def name_flattened(mesh: Any, axes: list[str], name: str) -> None:
+    """Make `mesh[name]` give these axes as one."""
+    mesh[axes]._flatten(name)

@@ -195,8 +195,12 @@ class FSDPInternals:
                 yield whole, record.sharded_param
 
     def holds_gradients(self) -> bool:
-        held = any(record.unsharded_accumulated_grad is not None for record in self._records)
-        return held or any(whole.grad is not None for whole, _ in self.gathered())
+        return bool(self.held_gradients())
+
+    def held_gradients(self) -> list[Tensor]:
+        held = [record.unsharded_accumulated_grad for record in self._records]
+        held += [whole.grad for whole, _ in self.gathered()]
+        return [gradient for gradient in held if gradient is not None]
 
     def serve(self, number: int) -> None:
         """Join a group's all-gather for another rank's sake."""

@@ -56,7 +56,7 @@ def quick_sums(values: Mapping[str, ShardedValue]) -> dict[str, list[int]]:
 
 def _quick_sum(part: Tensor) -> Tensor:
     bits = _bits(part)
-    if bits.is_contiguous() and not _misaligned((bits.storage_offset(), bits.numel()), bits):
+    if bits.is_contiguous() and not _misaligned((int(bits.storage_offset()), bits.numel()), bits):
         return bits.view(-1).view(torch.int32).sum(dtype=torch.int32)  # It needs no conversion.
     return bits.sum(dtype=torch.int64)
 

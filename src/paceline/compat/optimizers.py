@@ -9,8 +9,12 @@ from torch.optim import Optimizer
 
 from paceline._torch.optim import overflow_flags
 from paceline.compat.data import loops
+from paceline.compat.exact import draws
+from paceline.compat.exact.steps import ExactSteps
 from paceline.compat.state import GradientState
 from paceline.optim.step import match_layouts
+
+_PACE = "paceline_steps_per_update"
 
 
 class AcceleratedOptimizer(Optimizer):
@@ -21,6 +25,8 @@ class AcceleratedOptimizer(Optimizer):
         self.scaler = scaler
         self.gradient_state = GradientState()
         self.around_step: Callable[[], Any] = contextlib.nullcontext
+        self.before_step: Callable[[], None] | None = None
+        self.exact: ExactSteps | None = None
         self._overflows: list[Tensor] = []
 
     def __getattr__(self, name: str) -> Any:
@@ -36,10 +42,11 @@ class AcceleratedOptimizer(Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         # A scheduler puts a function of its own in `step`.
-        return {name: value for name, value in vars(self).items() if name != "step"}
+        own = {name: value for name, value in vars(self).items() if name != "step"}
+        return own | {"before_step": None, "exact": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update({"before_step": None, "exact": None} | state)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.optimizer.add_param_group(param_group)
@@ -65,8 +72,18 @@ class AcceleratedOptimizer(Optimizer):
         if not self.gradient_state.sync_gradients:
             return None
         match_layouts(self.optimizer)
-        with self.around_step():
-            return self._step(*() if closure is None else (closure,))
+        if self.before_step is not None:
+            self.before_step()
+        with self.around_step(), draws.alike_on_all():
+            result = self._step(*() if closure is None else (closure,))
+        self._note_update()
+        return result
+
+    def _note_update(self) -> None:
+        """Even one that fp16 has skipped."""
+        loops.end_revived()
+        if self.exact is not None:
+            self.exact.note_update()
 
     def _step(self, *arguments: Any) -> Any:
         if self.scaler is None or not self.scaler.is_enabled():
@@ -84,6 +101,8 @@ class AcceleratedOptimizer(Optimizer):
 
 class AcceleratedScheduler:
     """It steps once for each process, since the script counted batches before sharding them."""
+
+    steps_per_update: int | None = None  # Under `exact`, which finds out how the script counted.
 
     def __init__(
         self,
@@ -111,16 +130,25 @@ class AcceleratedScheduler:
             return
         if any(optimizer.step_was_skipped for optimizer in self.optimizers):
             return
-        for _ in range(1 if self.split_batches else loops.world().size):
+        for _ in range(self.steps_per_update or (1 if self.split_batches else loops.world().size)):
             # Padding can add steps, and OneCycleLR raises once it is past its end.
             end = getattr(self.scheduler, "total_steps", None)
             if end is None or self.split_batches or self.scheduler._step_count <= end:
                 self.scheduler.step(*args, **kwargs)
 
     def state_dict(self) -> Any:
-        return self.scheduler.state_dict()
+        state = self.scheduler.state_dict()
+        return state if self.steps_per_update is None else state | {_PACE: self.steps_per_update}
 
     def load_state_dict(self, state_dict: Any) -> None:
+        if isinstance(state_dict, dict) and _PACE in state_dict:
+            state_dict = dict(state_dict)
+            if (saved := state_dict.pop(_PACE)) != (self.steps_per_update or saved):
+                raise ValueError(
+                    f"This schedule was saved at {saved} steps for each update and now takes "
+                    f"{self.steps_per_update}, since its length follows the number of processes. "
+                    "Resume on the number that saved it."
+                )
         self.scheduler.load_state_dict(state_dict)
 
 
@@ -131,7 +159,8 @@ class DeepSpeedOptimizerWrapper(AcceleratedOptimizer):
         pass
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        pass
+        if self.gradient_state.sync_gradients:
+            self._note_update()
 
     @property
     def step_was_skipped(self) -> bool:

@@ -8,7 +8,7 @@ from datetime import timedelta
 from typing import Any
 
 from paceline.compat.constants import DDPCommunicationHookType, DynamoBackend, member
-from paceline.compat.shim.unsupported import refusal
+from paceline.compat.parallelism import ParallelismConfig as ParallelismConfig  # As released.
 from paceline.compat.utils import environment
 
 
@@ -176,66 +176,3 @@ class TorchDynamoPlugin(KwargsHandler):
         del options["use_regional_compilation"]
         defaults = {"backend": "no", "mode": "default", "fullgraph": False, "disable": False}
         return {name: value for name, value in options.items() if value != defaults.get(name)}
-
-
-@dataclass
-class ParallelismConfig:
-    """Only the data-parallel sizes may exceed 1."""
-
-    dp_replicate_size: int | None = None
-    dp_shard_size: int | None = None
-    tp_size: int | None = None
-    cp_size: int | None = None
-    cp_backend: str | None = None
-    sp_size: int | None = None
-    sp_backend: str | None = None
-    tp_handler: Any = None
-    cp_handler: Any = None
-    sp_handler: Any = None
-
-    def __post_init__(self) -> None:
-        for name in ("dp_replicate_size", "dp_shard_size", "tp_size", "cp_size", "sp_size"):
-            size = getattr(self, name)
-            if size is None:
-                size = environment.whole_number(f"PARALLELISM_CONFIG_{name.upper()}") or 1
-            if size < 1:
-                raise ValueError(f"{name}={size}: a size is at least 1.")
-            setattr(self, name, size)
-        self.cp_backend = self.cp_backend or "torch"
-        self.sp_backend = self.sp_backend or "deepspeed"
-
-    def check(self, processes: int, sharded: bool) -> None:
-        """Called by the `Accelerator`, since Trainer changes the sizes after building this."""
-        for name in ("tp_size", "cp_size", "sp_size"):
-            if getattr(self, name) > 1:
-                raise refusal(f"ParallelismConfig({name}={getattr(self, name)})", "Leave it at 1.")
-        if self.total_size != processes:
-            raise ValueError(
-                f"dp_replicate_size={self.dp_replicate_size} times dp_shard_size="
-                f"{self.dp_shard_size} must be the number of processes, which is {processes}."
-            )
-        if self.dp_shard_enabled and not sharded:
-            raise ValueError(
-                f"dp_shard_size={self.dp_shard_size} needs FSDP. Pass an fsdp_plugin as well."
-            )
-
-    def to_json(self) -> dict[str, Any]:
-        return dict(vars(self))
-
-    @property
-    def data_parallel_size(self) -> int:
-        return (self.dp_replicate_size or 1) * (self.dp_shard_size or 1)
-
-    @property
-    def non_data_parallel_size(self) -> int:
-        return (self.tp_size or 1) * (self.cp_size or 1) * (self.sp_size or 1)
-
-    @property
-    def total_size(self) -> int:
-        return self.data_parallel_size * self.non_data_parallel_size
-
-    dp_replicate_enabled = property(lambda self: self.dp_replicate_size > 1)
-    dp_shard_enabled = property(lambda self: self.dp_shard_size > 1)
-    tp_enabled = property(lambda self: self.tp_size > 1)
-    cp_enabled = property(lambda self: self.cp_size > 1)
-    sp_enabled = property(lambda self: self.sp_size > 1)

@@ -12,18 +12,20 @@ import torch
 
 from paceline.compat.backends.deepspeed_plugin import DeepSpeedPlugin
 from paceline.compat.backends.fsdp_plugin import FullyShardedDataParallelPlugin
+from paceline.compat.backends.megatron_plugin import MegatronLMPlugin
 from paceline.compat.constants import DistributedType, PrecisionType, member
 from paceline.compat.data import loops
+from paceline.compat.parallelism import ParallelismConfig
 from paceline.compat.processes import Processes
 from paceline.compat.settings import (
     GradientAccumulationPlugin,
-    ParallelismConfig,
     TorchDynamoPlugin,
 )
 from paceline.compat.shim.unsupported import refusal
 from paceline.compat.utils import environment
-from paceline.group import Group, comm_of, init
+from paceline.group import Grid, Group, comm_of, init
 from paceline.group.bootstrap.startup import started_world
+from paceline.parallel import Megatron
 from paceline.parallel.deepspeed.library import connect as connect_deepspeed
 
 _TIMEOUT = timedelta(minutes=30)
@@ -142,20 +144,18 @@ class AcceleratorState(PartialState):
             vars(self).update(self._shared_state)
             return
         if torch_tp_plugin is not None:
-            raise refusal("torch_tp_plugin")
-        if megatron_lm_plugin is not None or environment.flag("ACCELERATE_USE_MEGATRON_LM"):
-            raise refusal("megatron_lm_plugin", "Use paceline.Engine with paceline.Megatron.")
+            raise refusal("torch_tp_plugin", "Pass ParallelismConfig(tp_size=...).")
+        if not isinstance(megatron_lm_plugin, MegatronLMPlugin | None):
+            raise TypeError(f"megatron_lm_plugin={megatron_lm_plugin!r}: pass a MegatronLMPlugin.")
+        if megatron_lm_plugin is None and environment.flag("ACCELERATE_USE_MEGATRON_LM"):
+            megatron_lm_plugin = MegatronLMPlugin()
         if deepspeed_plugin is None and environment.flag("ACCELERATE_USE_DEEPSPEED"):
             deepspeed_plugin = DeepSpeedPlugin()
         if fsdp_plugin is None and environment.flag("ACCELERATE_USE_FSDP"):
             fsdp_plugin = FullyShardedDataParallelPlugin()
         if parallelism_config is None and environment.flag("ACCELERATE_USE_PARALLELISM_CONFIG"):
             parallelism_config = ParallelismConfig()
-        if deepspeed_plugin is not None and fsdp_plugin is not None:
-            raise ValueError(
-                "Both FSDP and DeepSpeed are asked for, by plugins or by the launch settings, "
-                "and they exclude each other. Keep one."
-            )
+        _refuse_several(FSDP=fsdp_plugin, DeepSpeed=deepspeed_plugin, Megatron=megatron_lm_plugin)
         precision = mixed_precision or environment.text("ACCELERATE_MIXED_PRECISION") or "no"
         self.mixed_precision: str = member(PrecisionType, precision, "mixed_precision").value
         vars(self).update(vars(PartialState(cpu, **kwargs)))
@@ -163,9 +163,15 @@ class AcceleratorState(PartialState):
         self.fsdp_plugin = fsdp_plugin
         self.deepspeed_plugins = deepspeed_plugin
         self.parallelism_config = parallelism_config
+        self.megatron_lm_plugin = megatron_lm_plugin
         self.torch_tp_plugin = self.device_mesh = None
+        self.grid: Grid | None = None
         if parallelism_config is not None:
-            parallelism_config.check(self.num_processes, sharded=fsdp_plugin is not None)
+            self._lay_out(parallelism_config)
+        if megatron_lm_plugin is not None:
+            self.distributed_type = DistributedType.MEGATRON_LM
+            self.grid = loops.world().grid(tensor=megatron_lm_plugin.tp_degree)
+            Megatron.initialize(self.grid)
         if fsdp_plugin is not None:
             self.distributed_type = DistributedType.FSDP
         if deepspeed_plugin is not None:
@@ -173,6 +179,21 @@ class AcceleratorState(PartialState):
             self._adopt_deepspeed()
         self._shared_state.clear()
         self._shared_state.update(vars(self))
+
+    def _lay_out(self, config: ParallelismConfig) -> None:
+        config.check(self.num_processes)
+        if config.tp_enabled:
+            others = {"DeepSpeed": self.deepspeed_plugins, "Megatron": self.megatron_lm_plugin}
+            _refuse_several(tp_size=config, **others)
+            self.grid = loops.world().grid(tensor=config.tp_size or 1)
+        if config.total_size > 1:
+            with loops.together().tracked("the building of the device mesh"):
+                self.device_mesh = config.get_device_mesh(self.device.type)
+
+    @property
+    def data_size(self) -> int:
+        """How many of the processes get different batches."""
+        return self.num_processes if self.grid is None else self.grid.data.size
 
     def _adopt_deepspeed(self) -> None:
         connect_deepspeed(comm_of(loops.world()))  # Before transformers loads a model through it.
@@ -213,6 +234,14 @@ class AcceleratorState(PartialState):
 
     def __repr__(self) -> str:
         return f"{super().__repr__()}\nMixed precision type: {self.mixed_precision}\n"
+
+
+def _refuse_several(**given: Any) -> None:
+    if len(names := [name for name, one in given.items() if one is not None]) > 1:
+        raise ValueError(
+            f"Both {names[0]} and {names[1]} are asked for, by plugins or by the launch settings, "
+            "and they exclude each other. Keep one."
+        )
 
 
 def is_initialized() -> bool:
@@ -269,7 +298,7 @@ class GradientState:
 
     @property
     def active_dataloader(self) -> Any:
-        return getattr(loops.current_loop(), "loader", None)
+        return getattr(loops.newest_loop(), "loader", None)
 
     @property
     def end_of_dataloader(self) -> bool:

@@ -11,11 +11,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from paceline._torch.compile import plain_key
 from paceline.data import Step, Steps
 from paceline.data.progress import Saved, has_others
-from paceline.data.sharder import BatchSharder, checked_count
-from paceline.data.source import Epoch, Reading
+from paceline.data.sharder import BatchSharder
+from paceline.data.source import Epoch, Reading, checked_count
 from paceline.engine.input_check import InputCheck
 from paceline.engine.loss import Loss, Result
 from paceline.engine.predict import predictions
@@ -28,7 +27,6 @@ from paceline.engine.thawing import Thawing
 from paceline.group import Communicator, Grid, Group
 from paceline.group.group import group_of
 from paceline.model.buffers import PredictWrites
-from paceline.model.initialization import ModelShards, initialize
 from paceline.model.loading import Unmatched
 from paceline.model.precision import Precision
 from paceline.optim.update import LossScale, Update, Updater, check_clip_norm, check_schedulers
@@ -207,17 +205,7 @@ class Engine:
                 f"init_weights takes a function of a module, not a {type(fn).__name__}. "
                 "For a file, use load_weights."
             )
-        backend, state = self._backend, self._backend.state
-        backend.axes.world.barrier("init_weights")
-        if not state.meta_init.keys:
-            return
-        targets = state.model_state()
-        shards = ModelShards(targets, state.meta_init.dtypes, backend.axes.world)
-        with backend.axes.world.tracked("init_weights"):
-            unfilled = list(map(plain_key, state.meta_init.keys))
-            initialize(backend.model, shards, unfilled, fn, self._rng.for_weights())
-        state.load_model_state(targets)
-        state.meta_init.filled()
+        self._backend.init_weights(fn, self._rng.for_weights())
 
     def weights(self) -> dict[str, Any]:
         """A CPU copy of the whole state dict on the main process, and `{}` on the others."""

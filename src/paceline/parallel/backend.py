@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from paceline.group import Communicator, Grid, Group, comm_of
 from paceline.model.compile import check_compilable, compile_blocks
 from paceline.model.float8 import convert_to_float8
+from paceline.model.initialization import ModelShards, initialize
 from paceline.model.placement import place
 from paceline.model.precision import FLOAT8, Precision, autocast
 from paceline.optim import gradients, step
@@ -111,6 +112,19 @@ class Backend:
         for optimizer in self.optimizers:
             prefer_fused(optimizer, self.model)
 
+    def init_weights(self, fn: Callable[[nn.Module], object] | None, seed: int) -> None:
+        """Every rank calls it."""
+        state, world = self.state, self.axes.world
+        world.barrier("init_weights")
+        if not state.meta_init.keys:
+            return
+        targets = state.model_state()
+        shards = ModelShards(targets, state.meta_init.dtypes, world)
+        with world.tracked("init_weights"):
+            initialize(self.model, shards, state.unfilled(), fn, seed)
+        state.load_model_state(targets)
+        state.meta_init.filled()
+
     def replicated(self) -> list[Tensor]:
         """The model's parameters of which all ranks of the data axis hold the same values."""
         return list(self.model.parameters())
@@ -136,7 +150,7 @@ class Backend:
 
     def backward(self, loss: Tensor | None, factor: Number, *, sync: bool) -> None:
         """Add `factor` times the gradient of `loss` to this model's parameters and no other's."""
-        with self.reducing(sync):
+        with self.reducing_pass(loss, sync):
             if loss is not None:
                 gradients.add(loss, factor, self.trainable())
 
@@ -156,6 +170,21 @@ class Backend:
         The sum may still be under way afterwards, until `wait`.
         """
         return contextlib.nullcontext()
+
+    def reducing_pass(self, loss: Tensor | None, sync: bool) -> AbstractContextManager[object]:
+        """`reducing`, for a pass whose loss is known beforehand."""
+        return self.reducing(sync)
+
+    def muted(self) -> AbstractContextManager[object]:
+        """Put around a pass of the script's own, on a dummy batch: it reaches no parameter."""
+        return contextlib.nullcontext()
+
+    def unreduced_gradients(self) -> list[Tensor]:
+        """What passes without a sync have left elsewhere than in `.grad` of `parameters`."""
+        return []
+
+    def forget_used(self) -> None:
+        """For a caller that keeps the gradients in place, and so does without `begin`."""
 
     @property
     def may_overlap(self) -> bool:

@@ -154,3 +154,33 @@ def of_loss(ours: Forward, theirs: Forward, step: Iterable[Forward], *, drew: bo
 def _listed(names: list[str]) -> str:
     more = f" and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES)
     return ", ".join(f"`{name}`" for name in names[:_MOST_NAMES]) + more
+
+
+_FOR_ACCELERATE = {
+    STEP_SIZE: _explained(
+        "the size of a step follows the number of processes",
+        "put accelerator.accumulate(model) around each batch's work, so that fewer processes can "
+        "make up for it with gradient_accumulation_steps",
+    ),
+    GRADIENT: _explained(
+        "the batches agree, so the loss depends on the process: it gathers from the others, draws "
+        "from a generator of its own, keeps state, or is scaled by num_processes",
+        "let each batch's loss depend on that batch and the global generators alone",
+    ),
+    SETTINGS: _explained(
+        "the optimizer's settings or their schedule follow the number of processes",
+        "do not scale the rate by num_processes, and build the schedule after prepare(), from the "
+        "prepared loader's length",
+    ),
+}
+_RAISED = (
+    "\nOn fewer processes, this command raised accelerator.gradient_accumulation_steps to keep the "
+    "step's size. A script that uses its own copy of that number should read it from there."
+)
+_LATE = "\nThe first update agreed, so it may also be rounding that training has amplified."
+
+
+def for_accelerate(cause: str, is_raised: bool, *, is_late: bool) -> str:
+    """In the words of a script that is written for Accelerate."""
+    notes = _RAISED * (is_raised and cause in _FOR_ACCELERATE) + _LATE * is_late
+    return _FOR_ACCELERATE.get(cause, cause) + notes

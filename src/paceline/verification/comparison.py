@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from paceline.verification import causes
 from paceline.verification.records import (
+    Accelerating,
     Call,
     Collective,
     Forward,
@@ -56,7 +57,11 @@ class Comparison:
             if isinstance(ours, Call) and not theirs and self._has_other_model():
                 return Parting(_where(ours), "the model's shapes differ", causes.SHAPES)
             if theirs and type(ours) in checks and (found := checks[type(ours)](ours, theirs)):
-                return found._replace(cause=found.cause + caveat)  # type: ignore[no-any-return]
+                if accelerators := self._few.all(Accelerating):
+                    is_raised = any(one.is_raised for one in accelerators)
+                    cause = causes.for_accelerate(found.cause, is_raised, is_late=bool(caveat))
+                    return Parting(found.where, found.what, cause)
+                return Parting(found.where, found.what, found.cause + caveat)
             if isinstance(ours, Updated) and self._calls(ours.call)[0].tolerance:
                 caveat = causes.AMPLIFIED
         return None

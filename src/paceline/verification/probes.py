@@ -4,7 +4,6 @@ They live here, and not as hooks in each part, so that a run that is not verifie
 """
 
 import contextlib
-import functools
 import itertools
 import os
 import random
@@ -27,20 +26,23 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from paceline import compat
 from paceline.checkpoint import Checkpoints
+from paceline.compat.state import is_initialized
 from paceline.data import Step, Steps
 from paceline.data.checks import fingerprint_batch
 from paceline.data.source import length_of
 from paceline.engine import Engine
 from paceline.engine.step import Microbatch, TrainStep
 from paceline.group import Communicator, Grid, Group, group as groups
-from paceline.group.monitor.flight_recorder import user_line
 from paceline.optim.optimizers import parameters_of
 from paceline.parallel import DDP, FSDP
 from paceline.tensors.rng import derive_seed, global_rng_state
 from paceline.tracking import Tracker
-from paceline.verification import records, variables
+from paceline.verification import accelerate_probes, records, variables, wrapping
+from paceline.verification.accelerate_probes import AccelerateProbes
 from paceline.verification.snapshots import Snapshots
+from paceline.verification.wrapping import line, wrap
 
 _COLLECTIVES = {
     Group: ("broadcast", "gather", "reduce"),
@@ -65,15 +67,27 @@ class _Watched:
     updates: int = 0
 
 
-def install(folder: Path, updates: int, force_bitwise: bool, may_resume: bool) -> None:
-    """`folder` is this run's own. The process ends once the script has made that many updates."""
+def install(
+    folder: Path,
+    updates: int,
+    force_bitwise: bool,
+    may_resume: bool,
+    steps: tuple[int, ...] | None = None,
+) -> None:
+    """`folder` is this run's own. The process ends once the script has made that many updates.
+
+    With `steps`, as `AccelerateProbes` takes them, Paceline stands in for Accelerate.
+    """
     rank = int(os.environ["RANK"])
     _seed(rank)
     writer = records.Writer(folder, rank)
-    _Training(writer, updates, force_bitwise).install()
+    (training := _Training(writer, updates, force_bitwise)).install()
+    if steps is not None:
+        compat.install(exact=True)
+        AccelerateProbes(writer, folder, updates, steps, training.end).install()
     _Saving(writer, folder, may_resume).install()
-    _wrap(Tracker, "__init__", _without_sinks)
-    _wrap(warnings, "formatwarning", _at_scripts_line)
+    wrap(Tracker, "__init__", _without_sinks)
+    wrap(warnings, "formatwarning", _at_scripts_line)
 
 
 def _seed(rank: int) -> None:
@@ -85,17 +99,6 @@ def _seed(rank: int) -> None:
     vars(groups)["secrets"] = types.SimpleNamespace(randbits=lambda bits: value)
 
 
-def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
-    """`around` gets the original first."""
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs)
-
-    setattr(owner, name, wrapper)
-
-
 def _without_sinks(init: Any, tracker: Tracker, /, *args: Any, **kwargs: Any) -> None:
     init(tracker, *args, **kwargs)
     tracker._outlets.clear()
@@ -103,9 +106,9 @@ def _without_sinks(init: Any, tracker: Tracker, /, *args: Any, **kwargs: Any) ->
 
 def _at_scripts_line(plain: Any, message: Any, kind: Any, file: str, *more: Any) -> Any:
     """A warning that is meant for the caller's line finds a wrapper's."""
-    if file != __file__:
+    if file not in (__file__, wrapping.__file__, accelerate_probes.__file__):
         return plain(message, kind, file, *more)
-    file, _, number = _line().rpartition(":")
+    file, _, number = line().rpartition(":")
     return plain(message, kind, file, int(number))
 
 
@@ -120,8 +123,8 @@ class _Saving:
         self._loads = itertools.count()
 
     def install(self) -> None:
-        _wrap(Checkpoints, "__init__", self._init)
-        _wrap(Checkpoints, "load", self._load)
+        wrap(Checkpoints, "__init__", self._init)
+        wrap(Checkpoints, "load", self._load)
 
     def _init(self, init: Any, checkpoints: Checkpoints, /, *args: Any, **kwargs: Any) -> None:
         init(checkpoints, *args, **kwargs)
@@ -159,22 +162,22 @@ class _Training:
         self._draws = 0  # Of the global generators, when the script last got control.
 
     def install(self) -> None:
-        _wrap(Steps, "__init__", self._steps)
-        _wrap(Steps, "_next", self._next)
-        _wrap(Engine, "__init__", self._engine)
-        _wrap(TrainStep, "backward", self._backward)
-        _wrap(Microbatch, "forward", self._forward)
-        _wrap(Engine, "step", self._step)
+        wrap(Steps, "__init__", self._steps)
+        wrap(Steps, "_next", self._next)
+        wrap(Engine, "__init__", self._engine)
+        wrap(TrainStep, "backward", self._backward)
+        wrap(Microbatch, "forward", self._forward)
+        wrap(Engine, "step", self._step)
         register_optimizer_step_pre_hook(self._before_optimizer)
         register_optimizer_step_post_hook(self._after_optimizer)
         for owner, names in _COLLECTIVES.items():
             for name in names:
-                _wrap(owner, name, self._collective)
+                wrap(owner, name, self._collective)
 
     def _steps(self, init: Any, steps: Steps[Any], /, world: Any, loader: Any, **more: Any) -> None:
         self._loaders[steps] = number = next(self._numbers)
         generators = variables.own_generators(loader)
-        self._write(records.Loader(number, length_of(loader), generators, _line()))
+        self._write(records.Loader(number, length_of(loader), generators, line()))
         init(steps, world, loader, **more)
 
     def _next(self, read: Any, steps: Steps[Any], epoch: Any) -> Step[Any]:
@@ -232,7 +235,7 @@ class _Training:
                 number=watched.calls,
                 updates=watched.updates,
                 step=step.index if isinstance(step, Step) else watched.updates,
-                line=_line(),
+                line=line(),
                 is_list=not isinstance(step, Step),
                 total=sum(data.all_gather("backward", len(batches))),
                 batches=_by_position(batches, data),
@@ -293,8 +296,8 @@ class _Training:
             if watched.calls and not stepped.isdisjoint(map(id, train.backend.parameters)):
                 self._stepping = optimizer, self._begin_update(train)
         # Without an Engine nothing would end it, and its checkpoints are not Paceline's.
-        if not self._alike and next(self._plain_updates) == self._updates:
-            self._end(None)
+        if not (self._alike or is_initialized()) and next(self._plain_updates) == self._updates:
+            self.end(None)
 
     def _after_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
         if self._stepping is not None and self._stepping[0] is optimizer:
@@ -326,7 +329,7 @@ class _Training:
                 self._updating += [watched] * (watched.updates == 1)
                 least = min(one.updates for one in self._updating)
                 if least >= self._updates or watched.updates >= _MOST_AHEAD * self._updates:
-                    self._end(comm)
+                    self.end(comm)
 
         return finish
 
@@ -336,7 +339,7 @@ class _Training:
             _STRATEGIES_CODE
         )
         if self._call is not None and is_scripts:
-            self._write(records.Collective(self._call, original.__name__, _line()))
+            self._write(records.Collective(self._call, original.__name__, line()))
         return original(*args, **kwargs)
 
     def _has_drawn(self, comm: Communicator) -> bool:
@@ -344,7 +347,7 @@ class _Training:
         before, self._draws = self._draws, _draws(comm)
         return before != self._draws
 
-    def _end(self, world: Communicator | None) -> None:
+    def end(self, world: Communicator | None) -> None:
         """Not by an exception: the script's `finally` might save these weights over real ones."""
         if world is not None:
             world.context.late_checks.make_all()
@@ -365,7 +368,3 @@ def _by_position(batches: Sequence[Any], comm: Communicator) -> dict[int, int]:
 
 def _draws(comm: Communicator) -> int:
     return fingerprint_batch(global_rng_state(comm.device))
-
-
-def _line() -> str:
-    return user_line(sys._getframe())

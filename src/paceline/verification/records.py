@@ -35,6 +35,15 @@ class Building(Record):
 
 
 @dataclass(frozen=True)
+class Accelerating(Record):
+    """An `Accelerator`, whose steps hold that many `batches`. `is_raised`: not the script's own."""
+
+    batches: int
+    tensor: int
+    is_raised: bool
+
+
+@dataclass(frozen=True)
 class Resumed(Record):
     step: int | None
 

@@ -7,7 +7,7 @@ import os
 import signal
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from paceline.environment import patched
 from paceline.launching.cores import usable_cores
@@ -16,8 +16,17 @@ from paceline.launching.launcher import say, supervise
 from paceline.launching.messages import Failure
 from paceline.verification import causes
 from paceline.verification.comparison import Comparison, Parting, processes
-from paceline.verification.records import Building, Call, Resumed, Stopped, Trace, Updated
+from paceline.verification.records import (
+    Accelerating,
+    Building,
+    Call,
+    Resumed,
+    Stopped,
+    Trace,
+    Updated,
+)
 
+_REFUSED = "not supported by Paceline's Accelerate API"
 _INTERRUPTS = {128 + signal.Signals[name] for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")}
 
 
@@ -36,7 +45,8 @@ class Verdict(NamedTuple):
 
 _NO_UPDATE = Verdict(
     Status.FAILED,
-    "The script made no update with a paceline.Engine, so there is nothing to compare.",
+    "The script made no update with a paceline.Engine, or with the optimizer of a model that "
+    "an Accelerator has prepared outside DeepSpeed. So there is nothing to compare.",
 )
 
 
@@ -63,6 +73,7 @@ class Verification:
     updates: int
     _forces_bitwise: bool = True
     _may_resume: bool = True
+    _stands_in: bool = True
 
     def run(self) -> Verdict:
         try:
@@ -73,6 +84,11 @@ class Verification:
     def _verdict(self) -> Verdict:
         count = self.job.processes or 1
         many = self._run(count, threads=1)
+        accelerators = many.trace.all(Accelerating)
+        if self._stands_in and not accelerators and _REFUSED in str(many.failure):
+            say("It needs more of Accelerate than Paceline serves, so it runs again on that.")
+            self._stands_in = False
+            return self._verdict()
         engines = many.trace.all(Building)
         asks_bitwise = all(engine.asks_bitwise for engine in engines)
         was_forced = self._forces_bitwise and not asks_bitwise
@@ -86,7 +102,7 @@ class Verification:
         if not (many.updates or many.failure):
             return _NO_UPDATE
         # The promise is for the data axis. Another tensor axis rounds and draws otherwise.
-        tensor = max((engine.tensor for engine in engines), default=1)
+        tensor = max((engine.tensor for engine in (*engines, *accelerators)), default=1)
         if tensor == count and not many.failure:
             return Verdict(
                 Status.FAILED,
@@ -95,7 +111,8 @@ class Verification:
             )
         # A script that promises its bits must keep them with the threads that `python` has.
         threads = max(1, usable_cores() // tensor) if engines and asks_bitwise else 1
-        few = self._run(1 if tensor == count else tensor, threads)
+        steps = tuple(one.batches for one in accelerators)
+        few = self._run(1 if tensor == count else tensor, threads, steps)
         return (
             self._as_written(few.failure) if few.failure and was_forced else verdict_of(few, many)
         )
@@ -107,7 +124,7 @@ class Verification:
         self._forces_bitwise = False
         return self._verdict()
 
-    def _run(self, count: int, threads: int) -> Run:
+    def _run(self, count: int, threads: int, steps: tuple[int, ...] = ()) -> Run:
         say(f"Running the script on {processes(count)}.")
         variables = {
             "OMP_NUM_THREADS": str(threads),
@@ -116,7 +133,9 @@ class Verification:
         }
         with tempfile.TemporaryDirectory(prefix="paceline-verify-") as name, patched(**variables):
             settings = Path(name), self.updates, self._forces_bitwise, self._may_resume
-            setup = functools.partial(_install_probes, *settings)
+            setup = functools.partial(
+                _install_probes, *settings, steps if self._stands_in else None
+            )
             failure = supervise(dataclasses.replace(self.job, processes=count, setup=setup)).failure
             trace = Trace(Path(name), count, threads)
         if failure is not None and failure.status in _INTERRUPTS:
@@ -125,10 +144,10 @@ class Verification:
         return Run(trace, None if len(trace.find(Stopped, None)) == count else failure)
 
 
-def _install_probes(folder: Path, updates: int, force_bitwise: bool, may_resume: bool) -> None:
+def _install_probes(*settings: Any) -> None:
     from paceline.verification.probes import install  # It imports torch.
 
-    install(folder, updates, force_bitwise, may_resume)
+    install(*settings)
 
 
 def verdict_of(few: Run, many: Run) -> Verdict:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -13,8 +14,12 @@ from paceline.compat.backends.deepspeed_plugin import DeepSpeedPlugin
 from paceline.compat.backends.fsdp_plugin import FullyShardedDataParallelPlugin
 from paceline.compat.backends.reduction import Reduction
 from paceline.compat.constants import DistributedType
+from paceline.compat.data import loops
 from paceline.compat.data.loaders import DataLoaderShard
+from paceline.compat.exact.schedules import ProcessCount
+from paceline.compat.exact.steps import ExactSteps
 from paceline.compat.optimizers import AcceleratedOptimizer, AcceleratedScheduler
+from paceline.compat.parallelism import ParallelismConfig
 from paceline.compat.processes import Processes
 from paceline.compat.settings import (
     AORecipeKwargs,
@@ -25,15 +30,17 @@ from paceline.compat.settings import (
     GradScalerKwargs,
     InitProcessGroupKwargs,
     KwargsHandler,
-    ParallelismConfig,
     ProfileKwargs,
     ProjectConfiguration,
     TorchDynamoPlugin,
 )
+from paceline.compat.shim.finder import is_exact
 from paceline.compat.shim.unsupported import refusal
 from paceline.compat.state import AcceleratorState, GradientState
+from paceline.compat.trainers import TrainerSteps, building_trainer
 from paceline.compat.utils import environment
 from paceline.compat.utils.memory import release_memory
+from paceline.group import comm_of
 from paceline.model.precision import check_precision
 
 Handler = TypeVar("Handler", bound=KwargsHandler)
@@ -118,9 +125,18 @@ class Core(Processes):
         self._custom_objects: list[Any] = []
         self._save_model_state_pre_hook: OrderedDict[int, Callable[..., None]] = OrderedDict()
         self._load_model_state_pre_hook: OrderedDict[int, Callable[..., None]] = OrderedDict()
+        grid = self.state.grid
+        self._exact = (
+            ExactSteps(comm_of(grid.data if grid else loops.world())) if is_exact() else None
+        )
+        trainer = building_trainer(sys._getframe())
+        if trainer is not None and (self._exact or not self.even_batches):
+            TrainerSteps(trainer, self._exact)
         self._forget()
 
     def _forget(self) -> None:
+        if self._exact is not None:
+            self._exact.forget()
         self.step = 0
         self._models: list[Any] = []
         self._optimizers: list[AcceleratedOptimizer] = []
@@ -139,10 +155,8 @@ class Core(Processes):
 
     device = _shown("state", "device")
     distributed_type = _shown("state", "distributed_type")
-    num_processes = _shown("state", "num_processes")
     process_index = _shown("state", "process_index")
     local_process_index = _shown("state", "local_process_index")
-    data_parallel_rank = _shown("state", "process_index")
     mixed_precision = _shown("state", "mixed_precision")
     deepspeed_plugin = _shown("state", "deepspeed_plugin")
     is_fsdp2 = _shown("state", "is_fsdp2")
@@ -159,7 +173,26 @@ class Core(Processes):
     logging_dir = _shown("project_configuration", "logging_dir")
     save_iteration = _shown("project_configuration", "iteration")
     sync_gradients = _shown("gradient_state", "sync_gradients")
-    tensor_parallel_rank = pipeline_parallel_rank = context_parallel_rank = 0
+    pipeline_parallel_rank = context_parallel_rank = 0
+
+    @property
+    def num_processes(self) -> int:
+        count, exact = self.state.num_processes, self._exact
+        is_setting_up = not (self._schedulers or loops.current_loop())
+        marks = exact is not None and not exact.is_driven and is_setting_up and count > 1
+        return ProcessCount(count) if marks else count
+
+    @num_processes.setter
+    def num_processes(self, count: int) -> None:
+        self.state.num_processes = count
+
+    @property
+    def data_parallel_rank(self) -> int:
+        return self.process_index if self.state.grid is None else self.state.grid.data.rank
+
+    @property
+    def tensor_parallel_rank(self) -> int:
+        return 0 if self.state.grid is None else self.state.grid.tensor.rank
 
     @property
     def should_save_model(self) -> bool:
@@ -178,7 +211,7 @@ class Core(Processes):
     def data_parallel_shard_rank(self) -> int:
         config = self.parallelism_config
         shards = config.dp_shard_size if config else self.num_processes if self.is_fsdp2 else 1
-        return int(self.process_index % shards)
+        return int(self.data_parallel_rank % shards)
 
     @property
     def gradient_accumulation_steps(self) -> int:

@@ -14,12 +14,15 @@ from paceline.compat.accelerator.core import Core
 from paceline.compat.backends import deepspeed_engine, models
 from paceline.compat.backends.deepspeed_plugin import DummyOptim, DummyScheduler
 from paceline.compat.backends.reduction import DDPWrapper, Reduction, reduction_of
-from paceline.compat.data import loaders
+from paceline.compat.data import loaders, loops
+from paceline.compat.exact.schedules import steps_per_update
 from paceline.compat.optimizers import AcceleratedOptimizer, AcceleratedScheduler
+from paceline.compat.shim.unsupported import refusal
 from paceline.compat.utils.inspection import extract_model_from_parallel
-from paceline.optim.optimizers import prefer_fused
+from paceline.data.source import length_of
+from paceline.optim.optimizers import parameters_of, prefer_fused
 from paceline.optim.state import move_state
-from paceline.parallel import DDP
+from paceline.parallel import DDP, Megatron, Strategy
 
 
 class Preparing(Core):
@@ -32,6 +35,10 @@ class Preparing(Core):
                 "Give one for each."
             )
         found = list(args)
+        plain = (
+            one for one in args if isinstance(one, DataLoader) and one not in self._dataloaders
+        )
+        unsharded = list(filter(None, map(length_of, plain)))
 
         def prepare_each(kind: type, prepare: Callable[..., Any]) -> None:
             for position, placement in enumerate(placements):
@@ -48,7 +55,9 @@ class Preparing(Core):
             prepare_each(nn.Module, functools.partial(self._prepare_model, optimizers=optimizers))
             prepare_each(Optimizer, self.prepare_optimizer)
         prepare_each(DataLoader, self.prepare_data_loader)
-        prepare_each(LRScheduler, lambda scheduler, _: self.prepare_scheduler(scheduler))
+        prepare_each(
+            LRScheduler, lambda scheduler, _: self._prepare_scheduler(scheduler, unsharded)
+        )
         return found[0] if len(found) == 1 else tuple(found)
 
     def prepare_model(
@@ -83,22 +92,45 @@ class Preparing(Core):
         self, model: Any, placement: bool | None, only_runs: bool, optimizers: Sequence[Optimizer]
     ) -> Any:
         precision = self.mixed_precision if self.native_amp else "no"
-        plugin, prepared = None if only_runs else self.state.fsdp_plugin, model
+        strategy, prepared = None if only_runs else self._strategy_for(model, precision), model
         trains = not only_runs and any(p.requires_grad for p in model.parameters())
-        if plugin is not None:
-            strategy = plugin.strategy(model, precision, self.parallelism_config)
-            models.shard(model, strategy, precision, optimizers, self._remember)
-        elif trains and self.use_distributed:
+        places = self.device_placement if placement is None else placement
+        if strategy is not None:
+            models.shard(model, strategy, precision, self.state.grid, optimizers, self._remember)
+        elif trains and self.state.data_size > 1:
             prepared = models.replicate(model, self.ddp_handler, precision, self._remember)
-        elif precision == "fp8":
-            models.start(DDP(), model, precision, alone=True)
-        elif self.device_placement if placement is None else placement:
+        elif precision == "fp8" or (places and models.is_empty(model)):
+            models.start(DDP(), model, precision, loops.world().alone)
+        elif places:
             models.move(model, self.device)
+        if self._exact is not None:
+            self._exact.add(model)
         models.add_autocast(model, precision, self.device, self.autocast_handler)
-        models.compile_in_place(model, self.state.dynamo_plugin, by_block=plugin is not None)
+        models.compile_in_place(model, self.state.dynamo_plugin, by_block=strategy is not None)
         for optimizer in self._optimizers:
             models.follow_sharding(optimizer)
         return prepared
+
+    def _strategy_for(self, model: nn.Module, precision: str) -> Strategy | None:
+        """That which divides the model between the processes, if one is to."""
+        state, config = self.state, self.parallelism_config
+        if state.megatron_lm_plugin is not None:
+            state.megatron_lm_plugin.check(model)
+            return Megatron()
+        if state.grid is not None and models.is_split(model):
+            if state.data_size > 1:
+                raise refusal(
+                    "Training a model that is split already, with a data axis beside tp_size",
+                    "Load it without a tp_plan: prepare splits it by its own plan.",
+                )
+            return None
+        if state.fsdp_plugin is not None:
+            return state.fsdp_plugin.strategy(model, precision, config)
+        if config is not None and config.dp_shard_enabled:
+            raise ValueError(
+                f"dp_shard_size={config.dp_shard_size} needs FSDP. Pass an fsdp_plugin as well."
+            )
+        return None if state.grid is None else DDP(bucket_mb=self.ddp_handler.bucket_cap_mb)
 
     def _remember(self, reduction: Reduction) -> None:
         """Also at each forward pass, since Trainer trains a model again after `free_memory`."""
@@ -111,8 +143,10 @@ class Preparing(Core):
         started = deepspeed_engine.start(self, found)
         if started.engine is not None:
             self._models.append(started.engine)
+            if self._exact is not None:
+                self._exact.add(started.engine.module)
         if started.optimizer is not None:
-            self._deepspeed = started.engine
+            self._deepspeed, started.optimizer.exact = started.engine, self._exact
             self._optimizers.append(started.optimizer)
         return started.objects
 
@@ -125,6 +159,11 @@ class Preparing(Core):
         prepared.gradient_state, prepared.scaler = self.gradient_state, self.scaler
         plain = prepared.optimizer
         models.follow_sharding(prepared)
+        prepared.exact = self._exact
+        if (plugin := self.state.megatron_lm_plugin) is not None and plugin.gradient_clipping:
+            prepared.before_step = functools.partial(
+                self._clip_own, plain, plugin.gradient_clipping
+            )
         prefer_fused(plain, nn.ModuleList(self._models))
         if self.device_placement if device_placement is None else device_placement:
             move_state(plain)
@@ -132,7 +171,14 @@ class Preparing(Core):
             self._optimizers.append(prepared)
         return prepared
 
+    def _clip_own(self, optimizer: Optimizer, max_norm: float) -> None:
+        accelerator: Any = self
+        accelerator.clip_grad_norm_(parameters_of(optimizer), max_norm)
+
     def prepare_scheduler(self, scheduler: Any) -> AcceleratedScheduler:
+        return self._prepare_scheduler(scheduler, ())
+
+    def _prepare_scheduler(self, scheduler: Any, unsharded: Sequence[int]) -> AcceleratedScheduler:
         if not isinstance(scheduler, AcceleratedScheduler):
             own = getattr(scheduler, "optimizer", None)
             matching = [one for one in self._optimizers if own in (one, one.optimizer)]
@@ -142,6 +188,13 @@ class Preparing(Core):
                 self.step_scheduler_with_optimizer,
                 self.split_batches,
             )
+            if self._exact is not None and self.step_scheduler_with_optimizer:
+                scheduler.steps_per_update = steps_per_update(
+                    scheduler.scheduler,
+                    self.state.num_processes,
+                    unsharded,
+                    self.gradient_accumulation_steps,
+                )
         scheduler.gradient_state = self.gradient_state
         if scheduler not in self._schedulers:
             self._schedulers.append(scheduler)
@@ -161,6 +214,8 @@ class Preparing(Core):
                 else device_placement,
                 rng_types=self.rng_types,
                 slice_fn_for_dispatch=slice_fn_for_dispatch,
+                _grid=self.state.grid,
+                _number=len(self._dataloaders),
                 **dataclasses.asdict(self.dataloader_config),
             )
         if data_loader not in self._dataloaders:

@@ -24,9 +24,16 @@ from paceline.tensors.sharded import is_dtensor
 class Training(Preparing):
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         """Every process calls it. The loss is divided by the number of accumulation steps."""
-        comm = loops.together()
-        if comm.rank in loops.idle_ranks():
-            loss = loss * 0.0
+        comm, exact, factor = loops.together(), self._exact, 1.0
+        if exact is not None:  # DeepSpeed holds the earlier batches' gradients out of reach.
+            rounds, can_rescale = self.gradient_accumulation_steps, self.deepspeed_plugin is None
+            factor = exact.weight(loss, rounds, self.sync_gradients, can_rescale)
+        factor *= comm.rank not in loops.idle_in_any()
+        self._backward(loss if factor == 1 else loss * factor, kwargs)
+        if exact is not None:
+            exact.after_backward()
+
+    def _backward(self, loss: Tensor, kwargs: dict[str, Any]) -> None:
         if self.deepspeed_plugin is not None:
             deepspeed_engine.backward(self._deepspeed, loss, self.sync_gradients, kwargs)
             return
@@ -39,16 +46,20 @@ class Training(Preparing):
         trained = [reduction for reduction in self._reductions if reduction.trains]
         with contextlib.ExitStack() as stack:
             for reduction in trained:
-                stack.enter_context(reduction.around_backward(len(trained) == 1))
+                stack.enter_context(reduction.around_backward(loss, len(trained) == 1))
             loss.backward(**kwargs)
 
     @contextlib.contextmanager
     def accumulate(self, *models: Any) -> Iterator[None]:
         """Goes around each batch. Optimizers and schedulers act only on the last of a step."""
         state = self.gradient_state
+        if self._exact is not None:
+            self._exact.note_accumulate()
         ends_loader = state.sync_with_dataloader and state.end_of_dataloader
         self.step = 0 if ends_loader else self.step + 1
         state.sync_gradients = self.step % state.num_steps == 0
+        if state.sync_gradients and self._exact is not None:
+            self.step = 0  # It is saved, and another number of processes has other steps.
         syncs = state.sync_gradients or state.plugin_kwargs.get("sync_each_batch")
         with contextlib.ExitStack() as stack:
             for model in () if syncs else models:
@@ -106,7 +117,7 @@ class Training(Preparing):
             return self._deepspeed and self._deepspeed.get_global_grad_norm()
         chosen = self._unscaled(parameters)
         found = [parameter.grad for parameter in chosen if parameter.grad is not None]
-        if any(map(is_dtensor, found)):
+        if any(map(is_dtensor, found)) or (found and self.state.megatron_lm_plugin is not None):
             with loops.together().tracked("clip_grad_norm_"):
                 return self._clip_shards(chosen, max_norm, norm_type).to(found[0].dtype)
         if norm_type != 2 or not found or not all(gradient.is_cpu for gradient in found):
@@ -124,6 +135,13 @@ class Training(Preparing):
                 norm = torch.as_tensor(backend.grad_norm(), dtype=torch.float64)
                 backend.scale_gradients((max_norm / (norm + 1e-6)).clamp(max=1.0))
                 return norm
+        if self.state.megatron_lm_plugin is not None:
+            raise refusal(
+                "Clipping a part of a Megatron model, or by another norm than the 2-norm",
+                "Pass all of the model's parameters.",
+            )
+        if self.state.grid is not None:  # Its gradients lie on several meshes, or on none.
+            return _clip_each(chosen, max_norm, norm_type)
         spread: Any = torch.nn.utils.clip_grad_norm_(chosen, max_norm, norm_type)
         whole: Tensor = spread.full_tensor()
         return whole
@@ -153,14 +171,22 @@ class Training(Preparing):
         return any(optimizer.step_was_skipped for optimizer in self._optimizers)
 
     def gather(self, tensor: Any) -> Any:
+        self._note_gather()
         return operations.gather(tensor)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         """Every process's samples in order, without those that the loader added as padding."""
-        return operations.gather_for_metrics(input_data, use_gather_object)
+        self._note_gather()
+        width = self.state.num_processes // self.state.data_size
+        return operations.gather_for_metrics(input_data, use_gather_object, width)
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
+        self._note_gather()
         return operations.reduce(tensor, reduction, scale)
+
+    def _note_gather(self) -> None:
+        if self._exact is not None:
+            self._exact.note_gather()
 
     def pad_across_processes(
         self, tensor: Any, dim: int = 0, pad_index: int = 0, pad_first: bool = False
@@ -187,3 +213,13 @@ class Training(Preparing):
 
     def deepspeed_ulysses_dl_adapter(self, dl: Any, model: Any) -> NoReturn:
         raise refusal("Sequence parallelism")
+
+
+@torch.no_grad()
+def _clip_each(parameters: list[Any], max_norm: float, norm_type: float) -> Tensor:
+    found: list[Any] = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    norms: list[Any] = [torch.linalg.vector_norm(gradient, norm_type) for gradient in found]
+    wholes = [norm.full_tensor() if is_dtensor(norm) else norm for norm in norms]
+    total: Tensor = torch.linalg.vector_norm(torch.stack(wholes), norm_type)
+    gradients.scale(gradients.of(parameters), (max_norm / (total + 1e-6)).clamp(max=1.0))
+    return total

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from paceline.compat import constants
-from paceline.compat.settings import ParallelismConfig
+from paceline.compat.parallelism import ParallelismConfig
 from paceline.compat.shim.unsupported import refusal
 from paceline.compat.utils import environment
 from paceline.model.parameters import holders

@@ -2,6 +2,7 @@
 
 import functools
 import types
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakSet
@@ -12,19 +13,23 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from paceline._torch.compile import compile_call
-from paceline.compat.backends.reduction import DDPWrapper, Reduction, Replicas, Shards
+from paceline.compat.backends.reduction import DDPWrapper, FullShards, Reduction, Replicas, Shards
 from paceline.compat.constants import DDPCommunicationHookType
 from paceline.compat.data import loops
+from paceline.compat.exact.draws import script_seed
 from paceline.compat.optimizers import AcceleratedOptimizer
 from paceline.compat.settings import (
     AutocastKwargs,
     DistributedDataParallelKwargs,
     TorchDynamoPlugin,
 )
+from paceline.compat.shim.finder import is_exact
 from paceline.compat.shim.unsupported import refusal
 from paceline.compat.utils import environment
 from paceline.compat.utils.inspection import extract_model_from_parallel
 from paceline.compat.utils.structures import convert_to_fp32
+from paceline.group import Grid, Group
+from paceline.group.late_checks import user_level
 from paceline.model.blocks import repeated_blocks
 from paceline.model.meta_init import allocate
 from paceline.model.parameters import keeping_parameters, rebinding
@@ -33,6 +38,7 @@ from paceline.model.precision import COMPUTE_DTYPES
 from paceline.optim.optimizers import parameters_of
 from paceline.parallel import DDP, FSDP, Strategy, start_backend
 from paceline.parallel.backend import Axes, Backend, Setup
+from paceline.tensors.nested import listed
 from paceline.tensors.sharded import is_dtensor
 
 OnForward = Callable[[Reduction], None]
@@ -65,17 +71,30 @@ def add_autocast(
     model.forward = types.MethodType(forward, model) if is_method else forward
 
 
-def start(strategy: Strategy, model: nn.Module, precision: str, *, alone: bool = False) -> Backend:
+def start(strategy: Strategy, model: nn.Module, precision: str, layout: Group | Grid) -> Backend:
     """The optimizers stay the script's to step, so the back end gets none."""
-    world = loops.world()
     chosen: Any = None if precision == "no" else precision
-    axes = Axes.of(world.alone if alone else world)
-    setup = Setup(axes=axes, model=model, optimizers=[], precision=chosen, bare_dtensors=True)
-    if not isinstance(strategy, FSDP):
-        _refuse_empty("meta" in _device_kinds(model))
-    if not alone:
+    axes = Axes.of(layout)
+    setup = Setup(
+        axes=axes,
+        model=model,
+        optimizers=[],
+        precision=chosen,
+        has_grid=isinstance(layout, Grid),
+        bare_dtensors=True,
+    )
+    if axes.world.size > 1:
         loops.together()
-    return start_backend(strategy, setup)
+    backend = start_backend(strategy, setup)
+    if unfilled := sorted(backend.state.unfilled()):
+        backend.init_weights(None, axes.world.broadcast("prepare", script_seed()))
+        if loops.world().is_main:
+            warnings.warn(
+                f"{listed(unfilled, str)} were on the meta device, and have got random first "
+                "values. If the model is to start from saved weights, load them after prepare().",
+                stacklevel=user_level(),
+            )
+    return backend
 
 
 def ddp_strategy(handler: DistributedDataParallelKwargs) -> DDP:
@@ -91,30 +110,35 @@ def ddp_strategy(handler: DistributedDataParallelKwargs) -> DDP:
 def replicate(
     model: nn.Module, handler: DistributedDataParallelKwargs, precision: str, on_forward: OnForward
 ) -> nn.Module:
-    reduction = Replicas(start(ddp_strategy(handler), model, precision), on_forward)
+    reduction = Replicas(start(ddp_strategy(handler), model, precision, loops.world()), on_forward)
+    reduction.is_exact = is_exact()
     reduction.broadcasts_buffers = handler.broadcast_buffers
     reduction.lends_buckets = handler.gradient_as_bucket_view
-    return DDPWrapper(model, reduction)
+    return DDPWrapper(model, reduction, handler)
 
 
 def shard(
     model: nn.Module,
     strategy: Strategy,
     precision: str,
+    grid: Grid | None,
     optimizers: Sequence[Optimizer],
     on_forward: OnForward,
 ) -> None:
+    """Under FSDP, or along the tensor axis of a grid."""
+    is_fsdp = isinstance(strategy, FSDP)
     names = WeakIdKeyDictionary({parameter: name for name, parameter in model.named_parameters()})
     own = [one for one in optimizers if all(p in names for p in parameters_of(one))]
     with rebinding(model, own):
         _complete_from_main(model)
-        for parameter in model.parameters() if precision != "no" else ():
+        for parameter in model.parameters() if is_fsdp and precision != "no" else ():
             if parameter.requires_grad and parameter.dtype in COMPUTE_DTYPES.values():
                 parameter.data = parameter.data.float()  # As Accelerate does, under FSDP alone.
-        backend = start(strategy, model, precision)
+        backend = start(strategy, model, precision, grid or loops.world())
     under_fsdp.add(model)
     if backend.shards_gradients:
-        Shards(backend, on_forward)
+        is_gathered = isinstance(strategy, FSDP) and (backend.comm.size > 1 or strategy.cpu_offload)
+        (FullShards if is_gathered else Shards)(backend, on_forward)
         replaced = dict(model.named_parameters())
         _successors.update({parameter: replaced[name] for parameter, name in names.items()})
 
@@ -122,16 +146,11 @@ def shard(
 def _complete_from_main(model: nn.Module) -> None:
     """With `cpu_ram_efficient_loading`, transformers leaves parts out on the other processes."""
     comm = loops.together()
-    is_empty = "meta" in _device_kinds(model)
-    _refuse_empty(comm.broadcast("prepare", is_empty))
-    if environment.flag("FSDP_CPU_RAM_EFFICIENT_LOADING") or any(
-        comm.all_gather("prepare", is_empty)
-    ):
+    main, *others = comm.all_gather("prepare", is_empty(model))
+    if not main and (environment.flag("FSDP_CPU_RAM_EFFICIENT_LOADING") or any(others)):
         allocate(model, torch.device("cpu"))
         with comm.tracked("the sending of the main process's buffers"):
-            broadcast_from_main(
-                comm, model.buffers()
-            )  # The back end sends only those that are saved.
+            broadcast_from_main(comm, model.buffers())  # The back end sends only saved ones.
 
 
 def follow_sharding(prepared: AcceleratedOptimizer) -> None:
@@ -160,23 +179,19 @@ def compile_in_place(model: nn.Module, plugin: TorchDynamoPlugin, *, by_block: b
 
 def move(model: nn.Module, device: torch.device) -> None:
     """A model that is there already is left alone, since a quantized one refuses `to`."""
-    _refuse_empty("meta" in _device_kinds(model))
     here = torch.empty(0, device=device).device
     if any(tensor.device != here for tensor in (*model.parameters(), *model.buffers())):
         with keeping_parameters(model):
             model.to(device)
 
 
-def _device_kinds(model: nn.Module) -> set[str]:
-    return {tensor.device.type for tensor in (*model.parameters(), *model.buffers())}
+def is_empty(model: nn.Module) -> bool:
+    return any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
 
 
-def _refuse_empty(is_empty: bool) -> None:
-    if is_empty:
-        raise refusal(
-            "Preparing a model on the meta device",
-            "Load its weights first, or use paceline.Engine and its load_weights.",
-        )
+def is_split(model: nn.Module) -> bool:
+    """By transformers, as it was loaded, or by the script."""
+    return any(map(is_dtensor, model.parameters()))
 
 
 def refuse_spread(model: nn.Module) -> None:

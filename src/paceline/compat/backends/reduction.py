@@ -5,6 +5,7 @@ Accelerate's scripts run the backward pass themselves, so the back end is entere
 """
 
 import contextlib
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -16,6 +17,7 @@ from torch.utils.hooks import RemovableHandle
 from paceline._torch import autograd
 from paceline._torch.compile import eager
 from paceline.compat.data import loops
+from paceline.compat.settings import DistributedDataParallelKwargs
 from paceline.compat.shim.unsupported import refusal
 from paceline.compat.utils.structures import leaves
 from paceline.model.placement import broadcast_from_main, persistent_buffers
@@ -50,10 +52,10 @@ class Reduction(ABC):
             self.syncs = earlier
 
     @contextlib.contextmanager
-    def around_backward(self, is_only_model: bool) -> Iterator[None]:
+    def around_backward(self, loss: Tensor, is_only_model: bool) -> Iterator[None]:
         self._is_driven = True
         try:
-            with self._reducing(is_only_model):
+            with self._reducing(loss, is_only_model):
                 yield
         finally:
             self._is_driven = False
@@ -81,10 +83,9 @@ class Reduction(ABC):
                 return None
             loops.together()
             self._bare_pass = contextlib.ExitStack()
-            self._bare_pass.enter_context(self._reducing(True))
+            self._bare_pass.enter_context(self._reducing(None, True))
             autograd.after_backward(self._end_bare_pass)
-        is_idle = self.backend.comm.rank in loops.idle_ranks()
-        return torch.zeros_like(gradient) if is_idle and gradient is not None else None
+        return torch.zeros_like(gradient) if _is_idle() and gradient is not None else None
 
     def _takes_part(self) -> bool:
         """In the pass that autograd is running through the model."""
@@ -109,13 +110,20 @@ class Reduction(ABC):
         backend.finish(factor, lambda: used)
 
     @abstractmethod
-    def _reducing(self, is_only_model: bool) -> contextlib.AbstractContextManager[None]: ...
+    def _reducing(
+        self, loss: Tensor | None, is_only_model: bool
+    ) -> contextlib.AbstractContextManager[None]: ...
+
+
+def _is_idle() -> bool:
+    return loops.world().rank in loops.idle_in_any()
 
 
 class Replicas(Reduction):
     """Without a sync, gradients just add up in `.grad`. A sync averages whatever is there."""
 
     broadcasts_buffers = True
+    is_exact = False  # Whether `accelerator.backward` goes on to combine the buffers instead.
     lends_buckets = False  # Whether `.grad` may stay in a bucket, which the next pass writes over.
     _has_unsynced = False
     _owed: frozenset[Tensor] = frozenset()  # Those that have trained since the last sync.
@@ -127,21 +135,23 @@ class Replicas(Reduction):
         return any(map(autograd.will_get_gradient, self.backend.trainable()))
 
     @contextlib.contextmanager
-    def _reducing(self, is_only_model: bool) -> Iterator[None]:
-        if self.syncs and is_only_model:
-            with self._averaging():
+    def _reducing(self, loss: Tensor | None, is_only_model: bool) -> Iterator[None]:
+        if self.syncs and is_only_model and not (self._is_driven and loops.idle_in_any()):
+            with self._averaging(loss):
                 yield
             return
         # Which of several models the pass reaches is known only afterwards.
         before = None if is_only_model else self._marks()
         self._owed |= frozenset(self.backend.trainable())
-        yield
+        is_dummy = self._is_driven and _is_idle()
+        with _discarding(self.backend.parameters) if is_dummy else contextlib.nullcontext():
+            yield
         self._has_unsynced |= before is None or before != self._marks()
         if self.syncs:
             with self.backend.comm.agreed("backward", self._has_unsynced) as anywhere:
                 pass
             if anywhere:
-                with self._averaging():
+                with self._averaging(None):
                     pass
             self._owed = frozenset()
 
@@ -150,7 +160,7 @@ class Replicas(Reduction):
         return [None if one is None else (id(one), autograd.version(one)) for one in found]
 
     @contextlib.contextmanager
-    def _averaging(self) -> Iterator[None]:
+    def _averaging(self, loss: Tensor | None) -> Iterator[None]:
         backend = self.backend
         # `begin` would set these aside as summed already, and they may be this process's own.
         held: dict[Tensor, Tensor] = {p: p.grad for p in backend.parameters if p.grad is not None}
@@ -163,7 +173,8 @@ class Replicas(Reduction):
         for parameter in summed:
             parameter.grad = held.get(parameter)
         try:
-            with backend.comm.tracked("the gradient reduction in backward"), backend.reducing(True):
+            tracked = backend.comm.tracked("the gradient reduction in backward")
+            with tracked, backend.reducing_pass(loss, True):
                 yield
             pairs = zip(backend.used(), backend.parameters, strict=True)
             used = [reached or parameter in held for reached, parameter in pairs]
@@ -175,23 +186,29 @@ class Replicas(Reduction):
             for parameter in held.keys() - summed:  # Frozen, with an average from before.
                 parameter.grad = held[parameter]
         self._has_unsynced, self._owed = False, frozenset()
-        if self.broadcasts_buffers and (
-            buffers := [b for _, b in persistent_buffers(backend.model)]
-        ):
+        broadcasts = self.broadcasts_buffers and not (self.is_exact and self._is_driven)
+        if broadcasts and (buffers := [one for _, one in persistent_buffers(backend.model)]):
             with backend.comm.tracked("the sending of the main process's buffers"):
                 broadcast_from_main(backend.comm, buffers)
 
 
+@contextlib.contextmanager
+def _discarding(parameters: list[nn.Parameter]) -> Iterator[None]:
+    """Zeros would not do: an optimizer moves a weight that has a gradient, and NaNs would stay."""
+    earlier = gradients.set_aside(parameters)
+    try:
+        yield
+    finally:
+        gradients.set_aside(parameters)
+        gradients.add_back(parameters, earlier)
+
+
 class Shards(Reduction):
+    """Of a model that each process holds a part of. As it is, one whose layers are split."""
+
     def __init__(self, backend: Backend, on_forward: Callable[[Reduction], None]) -> None:
         super().__init__(backend, on_forward)
-        # The root gathers large weights in half precision only if it is opened under autocast.
-        opening = contextlib.ExitStack()
-        backend.model.register_forward_pre_hook(
-            _eagerly(lambda: opening.enter_context(autocast(backend.precision, backend.device))),
-            prepend=True,
-        )
-        backend.model.register_forward_pre_hook(_eagerly(opening.close))
+        self._is_in_step = False
         for module in backend.model.modules():
             if module is backend.model or hasattr(module, "reshard"):
                 fetch_idle_before(module)
@@ -199,15 +216,50 @@ class Shards(Reduction):
         vars(backend.model)[ATTRIBUTE] = self
 
     @contextlib.contextmanager
-    def _reducing(self, is_only_model: bool) -> Iterator[None]:
+    def _reducing(self, loss: Tensor | None, is_only_model: bool) -> Iterator[None]:
+        backend, comm = self.backend, self.backend.comm
+        if not self._is_in_step:
+            backend.begin()
+        self._is_in_step = not self.syncs
+        with backend.reducing_pass(loss, self.syncs):
+            is_dummy = self._is_driven and _is_idle()
+            with _discarding(backend.parameters) if is_dummy else contextlib.nullcontext():
+                yield
+        if self.syncs:
+            with comm.tracked("the gradient reduction in backward"):
+                backend.wait()
+            everyones = comm.all_gather("backward", backend.used() + backend.flags())
+            backend.finish(1 / comm.size, lambda: list(map(any, zip(*everyones, strict=True))))
+
+
+class FullShards(Shards):
+    """Under FSDP."""
+
+    def __init__(self, backend: Backend, on_forward: Callable[[Reduction], None]) -> None:
+        # The root gathers large weights in half precision only if it is opened under autocast.
+        opening = contextlib.ExitStack()
+        backend.model.register_forward_pre_hook(
+            _eagerly(lambda: opening.enter_context(autocast(backend.precision, backend.device))),
+            prepend=True,
+        )
+        backend.model.register_forward_pre_hook(_eagerly(opening.close))
+        super().__init__(backend, on_forward)
+
+    @contextlib.contextmanager
+    def _reducing(self, loss: Tensor | None, is_only_model: bool) -> Iterator[None]:
         backend, count = self.backend, self.backend.comm.size
+        if not self._is_in_step:
+            self._held = [parameter.grad is not None for parameter in backend.parameters]
+            backend.forget_used()
+        self._is_in_step = not self.syncs
         if self.syncs:
             # The shards hold a mean and get a sum. Setting them aside would take twice the memory.
             gradients.scale(gradients.of(list(filter(is_dtensor, backend.parameters))), count)
-        with backend.comm.tracked("backward"), backend.reducing(self.syncs):
+        muting = backend.muted() if _is_idle() else contextlib.nullcontext()
+        with backend.comm.tracked("backward"), backend.reducing(self.syncs), muting:
             yield
         if self.syncs:
-            self._finish(1 / count, backend.used())
+            self._finish(1 / count, list(map(operator.or_, self._held, backend.used())))
 
 
 @torch.no_grad()
@@ -256,10 +308,24 @@ class DDPWrapper(nn.parallel.DistributedDataParallel):
     It is a DistributedDataParallel to `isinstance` alone; none of that class's machinery starts.
     """
 
-    def __init__(self, module: nn.Module, reduction: Replicas) -> None:
+    def __init__(
+        self, module: nn.Module, reduction: Replicas, settings: DistributedDataParallelKwargs
+    ) -> None:
         nn.Module.__init__(self)
         self.module = module
         self.training = module.training
+        # Libraries read these, and only the settings of `reduction` have an effect.
+        self.dim = settings.dim
+        self.find_unused_parameters = settings.find_unused_parameters
+        self.static_graph = settings.static_graph
+        self.gradient_as_bucket_view = settings.gradient_as_bucket_view
+        self.bucket_bytes_cap = int(settings.bucket_cap_mb * 2**20)
+        self.parameters_to_ignore = set()
+        self.require_forward_param_sync = True
+        device = reduction.backend.device
+        self.device_type = device.type
+        self.device_ids = None if device.type == "cpu" else [device.index or 0]
+        self.output_device = None if device.type == "cpu" else device.index or 0
         vars(self)[ATTRIBUTE] = reduction
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -278,6 +344,18 @@ class DDPWrapper(nn.parallel.DistributedDataParallel):
     @require_backward_grad_sync.setter
     def require_backward_grad_sync(self, wanted: bool) -> None:
         vars(self)[ATTRIBUTE].syncs = wanted
+
+    @property
+    def broadcast_buffers(self) -> bool:
+        return bool(vars(self)[ATTRIBUTE].broadcasts_buffers)
+
+    @broadcast_buffers.setter
+    def broadcast_buffers(self, wanted: bool) -> None:
+        vars(self)[ATTRIBUTE].broadcasts_buffers = wanted
+
+    @property
+    def process_group(self) -> Any:  # type: ignore[override]
+        return loops.world().process_group
 
     @property
     def device(self) -> torch.device:

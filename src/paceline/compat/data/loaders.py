@@ -11,36 +11,102 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Ra
 from paceline.compat.data import loops, sources
 from paceline.compat.data.sharding import Rule, SeedableRandomSampler, split_size
 from paceline.compat.data.sources import Loader, LoaderSource, Order
-from paceline.compat.shim.unsupported import refusal
+from paceline.compat.exact.draws import script_seed
+from paceline.compat.exact.reading import exact_reading
+from paceline.compat.shim.finder import is_exact
+from paceline.data.source import length_of
+from paceline.group import Grid
 from paceline.tensors.device import to_device
 from paceline.tensors.rng import Generators
 
 _ORDER_KEY = "paceline_order"
+_SPLIT = "split_batches"
 
 
-class DataLoaderShard(DataLoader[Any]):
-    """This process's batches of a loader, whose other attributes show through."""
+class DataLoaderStateMixin:
+    """Where a loop over the loader stands."""
+
+    end_of_dataloader = False
+    remainder = -1
+
+
+class DataLoaderAdapter(DataLoader[Any]):
+    """A loader that goes around another, whose attributes show through."""
+
+
+class DataLoaderShard(DataLoaderAdapter, DataLoaderStateMixin):
+    """This process's batches of a loader, whose other attributes show through.
+
+    `prepare` gives it a `source` and an `order`. A script may build it as Accelerate's, from
+    a dataset and the options of a `DataLoader`. It then shards nothing.
+    """
 
     _is_accelerate_prepared = True
+    _dispatches = False
 
     def __init__(
         self,
-        original: Loader,
-        source: LoaderSource,
-        order: Order,
+        original: Any = None,
+        source: Any = None,
+        order: Any = None,
         *,
-        total_batch_size: int | None,
-        device: torch.device | None,
-        use_stateful_dataloader: bool,
+        total_batch_size: int | None = None,
+        device: torch.device | None = None,
+        use_stateful_dataloader: bool = False,
+        **options: Any,
     ) -> None:
-        self._original = original
-        self._source = source
-        self._order = order
+        self.skip_batches = options.pop("skip_batches", 0)
+        if not isinstance(source, LoaderSource):
+            given = ("split_batches",) if self._dispatches else ("device", "rng_types")
+            pairs = zip(given, (source, order), strict=False)
+            options |= {name: value for name, value in pairs if value is not None}
+            device = options.pop("device", device)
+            original, source, order = self._assembled(options.pop("dataset", original), **options)
+            total_batch_size = _total_batch_size(original, source)
+            device = loops.world().device if self._dispatches else device
+        if use_stateful_dataloader:
+            source.keep_position()
+        self._original: Loader = original
+        self._source: LoaderSource = source
+        self._order: Order = order
         self._position: dict[str, Any] = {}  # Shared with the copies that skip batches.
+        self._has_begun = False
         self.total_batch_size = total_batch_size
         self.device = device
         self.use_stateful_dataloader = use_stateful_dataloader
-        self.skip_batches = 0
+
+    def _assembled(
+        self,
+        dataset: Any,
+        *,
+        rng_types: Sequence[str] | None = None,
+        synchronized_generator: torch.Generator | None = None,
+        split_batches: bool = False,
+        slice_fn: Callable[..., Any] | None = None,
+        iteration: int = 0,
+        torch_device_mesh: Any = None,
+        _drop_last: bool = False,
+        _non_blocking: bool = False,
+        **options: Any,
+    ) -> tuple[Loader, LoaderSource, Order]:
+        loader = DataLoader(dataset, **options)
+        source, width = LoaderSource(loader), _width_of(torch_device_mesh)
+        if self._dispatches and loops.world().size > width:
+            read = sources.variant(loader, drop_last=loader.drop_last or _drop_last)
+            source = sources.Dispatched(read, split_batches, slice_fn)
+        source.width = width
+        order = Order(_parts_of(loader, source), synchronized_generator, rng_types or ())
+        order.epoch = iteration
+        return loader, source, order
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Libraries ask `isinstance` whether a loader keeps its position."""
+        is_stateful = vars(self).get("use_stateful_dataloader")
+        return type(self._source.loader) if is_stateful else type(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _blank, (type(self),), vars(self)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -63,32 +129,44 @@ class DataLoaderShard(DataLoader[Any]):
         return self._order.epoch
 
     @property
-    def end_of_dataloader(self) -> bool:
-        loop = loops.current_loop()
-        return loop is not None and loop.loader is self and loop.is_last
+    def gradient_state(self) -> Any:
+        from paceline.compat.state import GradientState
+
+        return vars(self).setdefault("_gradient_state", GradientState())
 
     @property
-    def remainder(self) -> int:
-        """How many samples of the present global batch are no padding; -1 if it has none."""
-        loop = loops.current_loop()
-        keep = loop.layout.keep if loop is not None and loop.loader is self else None
-        return -1 if keep is None else keep
+    def end_of_dataloader(self) -> bool:  # type: ignore[override]
+        return any(loop.is_last for loop in loops.open_loops() if loop.loader is self)
+
+    @property
+    def remainder(self) -> int:  # type: ignore[override]
+        """How many samples of the last global batch are real: 0 if all, and -1 until it comes."""
+        for loop in loops.open_loops():
+            if loop.loader is self and (loop.layout.keep is not None or not loop.is_last):
+                return -1 if loop.layout.keep is None else loop.layout.keep
+        samples = length_of(self._original.dataset)
+        batches = self._original.batch_sampler
+        drops = self._original.drop_last or getattr(batches, "drop_last", False)
+        if drops or not (self._has_begun and samples and self.total_batch_size):
+            return -1
+        return samples % self.total_batch_size
 
     def set_epoch(self, epoch: int) -> None:
         self._order.set_epoch(epoch)
 
     def get_sampler(self) -> Any:
-        return _sampler_of(self._original)
+        return get_sampler(self._original)
 
     def __len__(self) -> int:
         """The number of batches, which is the same on every process."""
         return max(0, len(self._source) - self.skip_batches)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        self._has_begun = True
         with self._order.beginning():
             batches = self._source.read(self.skip_batches)
             ahead = next(batches, None)
-        with loops.looping(self) as loop:
+        with loops.Loop(self, self._source.width, self._order.drawing).running() as loop:
             while ahead is not None:
                 batch, found = ahead
                 self._note_position()
@@ -99,7 +177,8 @@ class DataLoaderShard(DataLoader[Any]):
                     self._order.reach_last_batch()
                     self._note_position()
                 if loop.begin_batch(found, is_last=ahead is None):
-                    yield batch if self.device is None else to_device(batch, self.device)
+                    batch = batch if self.device is None else to_device(batch, self.device)
+                    yield batch if found.seed is None else loop.track(batch)
                 loop.end_batch()
         self._order.end()
 
@@ -114,7 +193,7 @@ class DataLoaderShard(DataLoader[Any]):
                 "This loader does not keep its position. "
                 "Pass DataLoaderConfiguration(use_stateful_dataloader=True) to the Accelerator."
             )
-        return self._source.loader
+        return self._source.keeper
 
     def state_dict(self) -> dict[str, Any]:
         self._stateful()
@@ -144,8 +223,28 @@ class DataLoaderShard(DataLoader[Any]):
             self._order.load_state_dict(snapshot[_ORDER_KEY])
 
 
+def _blank(kind: type) -> Any:
+    return object.__new__(kind)
+
+
 class DataLoaderDispatcher(DataLoaderShard):
     """A prepared loader that only the main process reads."""
+
+    _dispatches = True
+
+
+class SkipDataLoader(DataLoaderShard):
+    """A loader without its first batches."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        skip_batches: int = 0,
+        use_stateful_dataloader: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        kwargs |= {"skip_batches": skip_batches, "use_stateful_dataloader": use_stateful_dataloader}
+        super().__init__(dataset, **kwargs)
 
 
 def prepare_data_loader(
@@ -164,43 +263,72 @@ def prepare_data_loader(
     non_blocking: bool = False,
     use_stateful_dataloader: bool = False,
     torch_device_mesh: Any = None,
+    _grid: Grid | None = None,
+    _number: int | None = None,
 ) -> DataLoaderShard:
-    """`non_blocking` changes nothing: a copy to a GPU never makes the host wait."""
-    if torch_device_mesh is not None:
-        raise refusal("prepare_data_loader(torch_device_mesh=...)")
+    """`non_blocking` changes nothing: a copy to a GPU never makes the host wait.
+
+    `_grid` and `_number` are an `Accelerator`'s layout, and how many loaders it has had so far.
+    """
     world = loops.world()
-    count = world.size if num_processes is None else num_processes
-    rank = world.rank if process_index is None else process_index
+    width = _grid.tensor.size if _grid else _width_of(torch_device_mesh)
+    count = (world.size if num_processes is None else num_processes) // width
+    rank = (world.rank if process_index is None else process_index) // width
     is_stream = isinstance(dataloader.dataset, IterableDataset)
     dispatch = put_on_device and is_stream if dispatch_batches is None else dispatch_batches
     loader = _with_seedable_sampler(dataloader, data_seed) if use_seedable_sampler else dataloader
-    sampler, shared = _sampler_of(loader), None
-    source: LoaderSource
-    if dispatch and count > 1:
-        source = sources.Dispatched(loader, split_batches, slice_fn_for_dispatch)
-    elif is_stream:
-        source = _stream_source(loader, count, rank, split_batches)
-        shared = getattr(loader.dataset, "generator", None)
-    elif isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
-        source = sources.IndexedShare(loader, 1, 0, split=False)
+    if is_exact() and count * width == world.size:
+        data = (_grid or world.grid(tensor=width)).data if width > 1 else world
+        source, order = exact_reading(loader, data, dispatch, split_batches, _number)
     else:
-        source = sources.IndexedShare(loader, count, rank, split_batches)
-        source.shard.with_dummies = count == world.size
-        if count > 1 and hasattr(sampler, "generator"):
-            shared = _shared_generator(sampler)
-    source.even = even_batches
-    if use_stateful_dataloader:
-        source.loader = sources.stateful(source.loader)
-    datasets = [loader.dataset, source.loader.dataset]
-    size = loader.batch_size or getattr(loader.batch_sampler or loader.sampler, "batch_size", None)
+        sampler, shared, follows_main = get_sampler(loader), None, False
+        if dispatch and count > 1:
+            source = sources.Dispatched(loader, split_batches, slice_fn_for_dispatch)
+        elif is_stream:
+            source = _stream_source(loader, count, rank, split_batches)
+            shared = getattr(loader.dataset, "generator", None)
+        elif isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
+            source = sources.IndexedShare(loader, 1, 0, split=False)
+        else:
+            source = sources.IndexedShare(loader, count, rank, split_batches)
+            source.shard.with_dummies = count * width == world.size
+            if count * width > 1 and hasattr(sampler, "generator"):
+                shared = _shared_generator(sampler, may_add=not use_seedable_sampler)
+                follows_main = shared is None and not isinstance(sampler, SeedableRandomSampler)
+        order = Order(_parts_of(loader, source), shared, rng_types or (), follows_main)
+    source.even, source.width = even_batches, width
+    size = _batch_size(loader)
     return (DataLoaderDispatcher if dispatch else DataLoaderShard)(
         loader,
         source,
-        Order([loader, sampler, loader.batch_sampler, *datasets], shared, rng_types or ()),
+        order,
         total_batch_size=size and (size if split_batches else size * count),
         device=(device or world.device) if put_on_device else None,
         use_stateful_dataloader=use_stateful_dataloader,
     )
+
+
+def _width_of(mesh: Any) -> int:
+    names = getattr(mesh, "mesh_dim_names", None) or ()
+    return int(mesh["tp"].size()) if "tp" in names else 1
+
+
+def _parts_of(loader: Loader, source: LoaderSource) -> list[Any]:
+    datasets = [loader.dataset, source.loader.dataset]
+    return [loader, get_sampler(loader), loader.batch_sampler, *datasets]
+
+
+def _batch_size(loader: Loader) -> int | None:
+    return loader.batch_size or getattr(loader.batch_sampler or loader.sampler, "batch_size", None)
+
+
+def _total_batch_size(loader: Loader, source: LoaderSource) -> int | None:
+    """Of one that the script has put together, perhaps from a shard of its own."""
+    size, parts = _batch_size(loader), (loader.batch_sampler, loader.dataset, source)
+    counts = [
+        getattr(part, "num_processes", 1) for part in parts if not getattr(part, _SPLIT, False)
+    ]
+    return size and size * max(counts)
 
 
 def _stream_source(loader: Loader, count: int, rank: int, split: bool) -> LoaderSource:
@@ -216,27 +344,27 @@ def _stream_source(loader: Loader, count: int, rank: int, split: bool) -> Loader
     return sources.SharedStream(loader, rule, rank)
 
 
-def _sampler_of(loader: Loader) -> Any:
-    batches = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+def get_sampler(dataloader: Loader) -> Any:
+    batches = dataloader.sampler if dataloader.batch_sampler is None else dataloader.batch_sampler
     return getattr(batches, "sampler", batches)
 
 
-def _shared_generator(sampler: Any) -> torch.Generator | None:
+def _shared_generator(sampler: Any, may_add: bool) -> torch.Generator | None:
     """One generator for the shuffle, which the processes can then agree on."""
     if isinstance(sampler, SeedableRandomSampler):
         return None
-    if sampler.generator is None:
+    if sampler.generator is None and may_add:
         seed = int(torch.empty((), dtype=torch.int64).random_())
         sampler.generator = torch.Generator().manual_seed(seed)
     return sampler.generator if isinstance(sampler.generator, torch.Generator) else None
 
 
 def _with_seedable_sampler(loader: Loader, seed: int | None) -> Loader:
-    old = _sampler_of(loader)
+    old = get_sampler(loader)
     if not isinstance(old, RandomSampler):
         return loader
     if seed is None:
-        seed = loops.together().broadcast("the preparing of a loader", torch.initial_seed())
+        seed = loops.together().broadcast("the preparing of a loader", script_seed())
     new = SeedableRandomSampler(
         old.data_source, old.replacement, old._num_samples, old.generator, data_seed=seed
     )
@@ -256,6 +384,16 @@ def skip_first_batches(dataloader: Loader, num_batches: int = 0) -> Loader:
     if isinstance(dataloader, DataLoaderShard):
         shorter = copy.copy(dataloader)
     else:
-        shorter = prepare_data_loader(dataloader, num_processes=1, process_index=0)
+        source = _whole(dataloader)
+        order = Order(_parts_of(dataloader, source), None, ())
+        shorter = DataLoaderShard(
+            dataloader, source, order, total_batch_size=_batch_size(dataloader)
+        )
     shorter.skip_batches += num_batches
     return shorter
+
+
+def _whole(loader: Loader) -> LoaderSource:
+    if isinstance(loader.dataset, IterableDataset):
+        return LoaderSource(loader)
+    return sources.IndexedShare(loader, 1, 0, split=False)

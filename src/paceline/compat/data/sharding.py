@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset, RandomSampler, Sampler
+from torch.utils.data import BatchSampler, IterableDataset, RandomSampler, Sampler
 
 from paceline.compat.data.loops import BatchLayout
 
@@ -122,7 +122,13 @@ class BatchSamplerShard(Sampler[list[int]]):
         return len(self.batch_sampler)
 
     def __len__(self) -> int:
-        return self.total_length if self.split_batches else self.rule().count(self.total_length)
+        count, rank, total = self.num_processes, self.process_index, self.total_length
+        if self.even_batches or self.with_dummies or self.drop_last:
+            return total if self.split_batches else self.rule().count(total)
+        if not self.split_batches:
+            return len(range(rank, total, count))
+        parts = -(-len(self.batch_sampler.sampler) // split_size(self.batch_size, count))
+        return len(range(rank, parts, count))
 
     def __iter__(self) -> Iterator[list[int]]:
         if self.num_processes == 1:
@@ -146,6 +152,63 @@ class BatchSamplerShard(Sampler[list[int]]):
                 )
             previous = len(batch)
             yield from chunks(batch, split_size(self.batch_size, self.num_processes))
+
+
+class SkipBatchSampler(BatchSampler):
+    """A batch sampler without its first batches."""
+
+    def __init__(self, batch_sampler: Any, skip_batches: int = 0) -> None:
+        self.batch_sampler = batch_sampler
+        self.skip_batches = skip_batches
+
+    @property
+    def total_length(self) -> int:
+        return len(self.batch_sampler)
+
+    def __len__(self) -> int:
+        return max(0, self.total_length - self.skip_batches)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return itertools.islice(self.batch_sampler, self.skip_batches, None)
+
+
+class IterableDatasetShard(IterableDataset[Any]):
+    """One process's samples of a stream, for a script that builds its loader itself."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int = 1,
+        drop_last: bool = False,
+        num_processes: int = 1,
+        process_index: int = 0,
+        split_batches: bool = False,
+    ) -> None:
+        self.dataset = dataset
+        self.batch_size = batch_size
+        self.drop_last = drop_last
+        self.num_processes = num_processes
+        self.process_index = process_index
+        self.split_batches = split_batches
+        self.epoch = 0
+        self._size = split_size(batch_size, num_processes) if split_batches else batch_size
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        whole, rest = divmod(len(self.dataset), self._size * self.num_processes)
+        return (whole + bool(rest and not self.drop_last)) * self._size
+
+    def __iter__(self) -> Iterator[Any]:
+        generator = getattr(self.dataset, "generator", None)
+        if isinstance(generator, torch.Generator) and not hasattr(self.dataset, "set_epoch"):
+            generator.manual_seed(self.epoch)  # Or each process might shuffle in its own way.
+        rule = Rule(processes=self.num_processes, size=self._size, drop_last=self.drop_last)
+        for share, _ in StreamShard(self.dataset, rule, self.process_index):
+            yield from share
 
 
 class StreamShard(IterableDataset[tuple[Any, BatchLayout]]):

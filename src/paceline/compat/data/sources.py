@@ -57,6 +57,7 @@ class LoaderSource:
     """As it is, the whole loader: for a job of one process."""
 
     even = True
+    width = 1  # How many neighbouring ranks get the same batches.
 
     def __init__(self, loader: Loader) -> None:
         self.loader = loader
@@ -71,9 +72,18 @@ class LoaderSource:
         """The last layout, for a source that knows it only once it has run out."""
         return found
 
+    def keep_position(self) -> None:
+        """From now on, `keeper` can save and restore it."""
+        self.loader = stateful(self.loader)
+
+    @property
+    def keeper(self) -> Any:
+        return self.loader
+
     def _batches(self) -> Batches:
+        is_alone = loops.world().size == self.width
         for batch in self.loader:
-            yield batch, BatchLayout((rows,) if (rows := _rows(batch)) else None)
+            yield batch, BatchLayout((rows,) if is_alone and (rows := rows_of(batch)) else None)
 
 
 class IndexedShare(LoaderSource):
@@ -97,12 +107,12 @@ class IndexedShare(LoaderSource):
         self.shard.skip, self.shard.even_batches = skip, self.even
         self.shard.last_layout = BatchLayout()
         size = self.shard.rule().size
-        usual = BatchLayout((size,) * loops.world().size if size else None)
+        usual = BatchLayout((size,) * (loops.world().size // self.width) if size else None)
         return ((batch, usual) for batch in self.loader)
 
     def final(self, found: BatchLayout) -> BatchLayout:
         last = self.shard.last_layout
-        if self.shard.num_processes != loops.world().size:  # It is split already.
+        if self.shard.num_processes * self.width != loops.world().size:  # It is split already.
             return BatchLayout()
         return BatchLayout(repeats=last.repeats, dummies=last.dummies) if self._single else last
 
@@ -154,12 +164,13 @@ class OwnShare(LoaderSource):
         while True:
             batch = next(batches, missing)
             comm = loops.fetch_idle()
-            has_batch = comm.all_gather("the next batch", batch is not missing)
+            has_batch = comm.all_gather("the next batch", batch is not missing)[:: self.width]
             if not any(has_batch):
                 return
             idle = tuple(rank for rank, has in enumerate(has_batch) if not has)
             if idle:
-                spare = comm.broadcast("the sending of a dummy batch", batch, has_batch.index(True))
+                sender = has_batch.index(True) * self.width
+                spare = comm.broadcast("the sending of a dummy batch", batch, sender)
                 batch = spare if batch is missing else batch
             yield batch, BatchLayout(repeats=idle, dummies=bool(idle))
 
@@ -169,13 +180,17 @@ class Dispatched(LoaderSource):
 
     def __init__(self, loader: Loader, split: bool, slice_fn: Callable[..., Any] | None) -> None:
         super().__init__(loader)
-        self._split = split
+        self.split_batches = split
         self._slice_fn = slice_fn
         self._world = loops.world()
 
+    @property
+    def num_processes(self) -> int:
+        return self._world.size // self.width
+
     def __len__(self) -> int:
-        rule = Rule(processes=self._world.size, size=None, drop_last=self.loader.drop_last)
-        return len(self.loader) if self._split else rule.count(len(self.loader))
+        rule = Rule(processes=self.num_processes, size=None, drop_last=self.loader.drop_last)
+        return len(self.loader) if self.split_batches else rule.count(len(self.loader))
 
     def read(self, skip: int) -> Batches:
         plans: Iterator[tuple[list[Any], BatchLayout]] = iter(())
@@ -185,32 +200,32 @@ class Dispatched(LoaderSource):
             # A loader draws this as it starts; without it the processes' generators would part.
             torch.empty((), dtype=torch.int64).random_(generator=self.loader.generator)
         while plan := loops.fetch_idle().broadcast("the next batch", next(plans, None)):
-            yield plan[0][self._world.rank], plan[1]
+            yield plan[0][self._world.rank // self.width], plan[1]
 
     def _plans(self) -> Iterator[tuple[list[Any], BatchLayout]]:
-        count, size = self._world.size, self.loader.batch_size
+        count, size = self.num_processes, self.loader.batch_size
         opening: list[Any] = []
-        for batches in chunks(self.loader, 1 if self._split else count):
+        for batches in chunks(self.loader, 1 if self.split_batches else count):
             opening = opening or batches
-            if len(batches) < count and self.loader.drop_last and not self._split:
+            if len(batches) < count and self.loader.drop_last and not self.split_batches:
                 return
-            lengths = [_rows(batch) for batch in batches]
+            lengths = [rows_of(batch) for batch in batches]
             is_short = len(batches) < count or (size is not None and lengths[-1] != size)
             can_cut = self.even and is_short and _fit_together([*batches, opening[0]])
-            if self._split or self._slice_fn or can_cut:
+            if self.split_batches or self._slice_fn or can_cut:
                 yield self._cut(batches, opening[0])
                 continue
             repeats = tuple(range(len(batches), count))
             shares = [*batches, *itertools.islice(itertools.cycle(opening), len(repeats))]
-            sizes = tuple(map(_rows, shares))
+            sizes = tuple(map(rows_of, shares))
             dummies = bool(repeats) and not self.even
             yield shares, BatchLayout(sizes if all(sizes) else None, None, repeats, dummies)
 
     def _cut(self, batches: list[Any], first: Any) -> tuple[list[Any], BatchLayout]:
         """Equal parts of these batches' samples, filled up from the `first` batch."""
-        count = self._world.size
+        count = self.num_processes
         whole = concatenate(batches) if len(batches) > 1 else batches[0]
-        if self._slice_fn is None and not _rows(whole):
+        if self._slice_fn is None and not rows_of(whole):
             raise TypeError(
                 "split_batches=True with dispatch_batches can only cut batches whose values are "
                 "all tensors of one length. Pass dispatch_batches=False."
@@ -229,28 +244,41 @@ class Dispatched(LoaderSource):
         return shares, BatchLayout((size,) * count, keep=real if real % count else None)
 
 
-def _rows(batch: Any) -> int:
+def rows_of(batch: Any) -> int:
     """The length of a batch's tensors; 0 if they differ, or if it holds anything else."""
     found = {len(leaf) if isinstance(leaf, Tensor) and leaf.ndim else 0 for leaf in leaves(batch)}
     return found.pop() if len(found) == 1 else 0
 
 
 def _fit_together(batches: list[Any]) -> bool:
-    if not all(map(_rows, batches)):
+    if not all(map(rows_of, batches)):
         return False
     return len({tuple(leaf.shape[1:] for leaf in leaves(batch)) for batch in batches}) == 1
+
+
+def _mains_if_other() -> dict[str, Any] | None:
+    """The main process's generators. Shuffles that differed would lose and repeat samples."""
+    own = rng.host_state()
+    mains: dict[str, Any] = loops.together().broadcast("the shuffling of a loader", own)
+    return None if torch.equal(own["torch_manual_seed"], mains["torch_manual_seed"]) else mains
 
 
 class Order:
     """What decides the order of an epoch, kept so that a restart finds it again.
 
     `parts` are the loader, its samplers and its dataset; `shared` is the shuffle's generator.
+    With `follows_main`, the shuffle draws from the global ones instead.
     """
 
     def __init__(
-        self, parts: Sequence[Any], shared: torch.Generator | None, rng_types: Sequence[str]
+        self,
+        parts: Sequence[Any],
+        shared: torch.Generator | None,
+        rng_types: Sequence[str],
+        follows_main: bool = False,
     ) -> None:
         self.epoch = 0
+        self._follows_main = follows_main
         self._parts = list({id(part): part for part in parts}.values())
         self._shared = shared
         self._rng_types = [kind for kind in rng_types if kind != "generator" or shared is not None]
@@ -269,14 +297,19 @@ class Order:
         """Goes around the reading of an epoch's first batch, which is when samplers shuffle."""
         self.set_epoch(self.epoch)
         replay, self._replay = self._replay, None
-        # The script's own draws go on from the checkpoint, so a replay borrows the generators.
+        if not replay and loops.world().size > 1:
+            rng.synchronize_rng_states(self._rng_types, self._shared)
+            replay = _mains_if_other() if self._follows_main else None
+        # The script's own draws go on from where they were, so a replay borrows the generators.
         with Generators() if replay else contextlib.nullcontext():
             if replay:
                 rng.set_host_state(replay)
-            elif loops.world().size > 1:
-                rng.synchronize_rng_states(self._rng_types, self._shared)
             self._beginning = self._own_state() | {"host": rng.host_state()}
             yield
+
+    def drawing(self) -> contextlib.AbstractContextManager[None]:
+        """Goes around the whole loop."""
+        return contextlib.nullcontext()
 
     def reach_last_batch(self) -> None:
         self._beginning, self._is_ending = None, True

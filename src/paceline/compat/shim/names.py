@@ -10,10 +10,17 @@ _BY_HOME = {
     **names_helpers.BY_HOME,
     **names_launching.BY_HOME,
     "accelerator": "Accelerator",
-    "data.sharding": "BatchSamplerShard SeedableRandomSampler",
+    "data.sharding": """
+        BatchSamplerShard IterableDatasetShard SeedableRandomSampler SkipBatchSampler
+    """,
+    "backends.megatron_plugin": "MegatronLMPlugin",
+    "parallelism": "ParallelismConfig TorchContextParallelConfig TorchTensorParallelConfig",
     "backends.deepspeed_plugin": "DeepSpeedPlugin DummyOptim DummyScheduler HfDeepSpeedConfig",
     "backends.fsdp_plugin": "FullyShardedDataParallelPlugin",
-    "data.loaders": "DataLoaderDispatcher DataLoaderShard prepare_data_loader skip_first_batches",
+    "data.loaders": """
+        DataLoaderAdapter DataLoaderDispatcher DataLoaderShard DataLoaderStateMixin SkipDataLoader
+        get_sampler prepare_data_loader skip_first_batches
+    """,
     "backends.local_sgd": "LocalSGD",
     "utils.operations": """
         broadcast broadcast_object_list gather gather_object pad_across_processes reduce
@@ -26,7 +33,7 @@ _BY_HOME = {
     "settings": """
         AORecipeKwargs AutocastKwargs DataLoaderConfiguration DistributedDataParallelKwargs
         GradScalerKwargs GradientAccumulationPlugin InitProcessGroupKwargs KwargsHandler
-        ParallelismConfig ProfileKwargs ProjectConfiguration TorchDynamoPlugin
+        ProfileKwargs ProjectConfiguration TorchDynamoPlugin
     """,
     "state": """
         AcceleratorState GradientState PartialState get_active_deepspeed_plugin is_initialized

@@ -191,19 +191,22 @@ def pad_across_processes(
     return recursively_apply(pad, tensor)
 
 
-def gather_for_metrics(value: Any, as_objects: bool) -> Any:
-    """Any structure, joined sample by sample, without the loader's padding."""
-    is_launched = loops.world().launched
-    shares = collect("gather_for_metrics", value)
+def gather_for_metrics(value: Any, as_objects: bool, width: int = 1) -> Any:
+    """Any structure, joined sample by sample, without the loader's padding.
+
+    Each `width` neighbouring ranks have had the same batch, which counts once.
+    """
+    is_launched, count = loops.world().launched, loops.world().size // width
+    shares = collect("gather_for_metrics", value)[::width]
     loop = loops.current_loop()
     found = loop.layout if loop else loops.BatchLayout()
     sizes = found.sizes
-    if found.repeats and (not found.dummies or len(shares) < loops.world().size):
+    if found.repeats and (not found.dummies or len(shares) < count):
         # Repeats go to the last ranks of a padded global batch; `collect` has left out dummies.
-        shares = shares[: loops.world().size - len(found.repeats)]
+        shares = shares[: count - len(found.repeats)]
         sizes = sizes and sizes[: len(shares)]
     full = loop.loader.total_batch_size if loop and loop.is_last else None
-    joiner = _Joiner(sizes, found.keep, full and full // loops.world().size * len(shares))
+    joiner = _Joiner(sizes, found.keep, full and full // count * len(shares))
     if not is_launched:
         return joiner.alone(value)
     if as_objects and not isinstance(shares[0], Mapping):

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from paceline._torch.reentrant import is_reentrant
 from paceline.group.transport import AllReduceBuffer
 from paceline.model.placement import broadcast_weights, place
-from paceline.optim import gradients
 from paceline.optim.grad_norm import LocalGradients
 from paceline.optim.optimizers import sparse_parameters
 from paceline.parallel.backend import Backend, Setup, apply_float8_and_compile
@@ -64,12 +63,13 @@ class DDPBackend(Backend):
     def reducing(self, sync: bool) -> AbstractContextManager[object]:
         return self._reducer.reducing(sync, self.may_overlap)
 
-    def backward(self, loss: Tensor | None, factor: Number, *, sync: bool) -> None:
+    def reducing_pass(self, loss: Tensor | None, sync: bool) -> AbstractContextManager[object]:
         # Under reentrant checkpoints, a parameter's first gradient may not be its last.
         overlaps = sync and self.may_overlap and not (loss is not None and is_reentrant(loss))
-        with self._reducer.reducing(sync, overlaps):
-            if loss is not None:
-                gradients.add(loss, factor, self.trainable())
+        return self._reducer.reducing(sync, overlaps)
+
+    def backward(self, loss: Tensor | None, factor: Number, *, sync: bool) -> None:
+        super().backward(loss, factor, sync=sync)
         if self._ordered_sparse is not None:
             for parameter in self._trainable_sparse():
                 self._ordered_sparse.note(parameter)

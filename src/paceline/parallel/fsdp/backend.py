@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from paceline._torch.tensors import local
 from paceline.model.parameters import rebinding
 from paceline.model.placement import MESSAGE_BYTES, broadcast_weights
 from paceline.model.precision import COMPUTE_DTYPES
@@ -70,7 +71,7 @@ class FSDPBackend(DTensorBackend):
     def begin(self) -> None:
         self._root.release()
         super().begin()
-        self._root.reached.clear()
+        self.forget_used()
         if self._ordered_units is not None:
             self._ordered_units.begin()
 
@@ -119,8 +120,17 @@ class FSDPBackend(DTensorBackend):
             self._outside.is_masked = None
 
     def dummy_backward(self, loss: Tensor, *, sync: bool) -> None:
-        with self._root.muted():
+        with self.muted():
             self.backward(loss, 1.0, sync=sync)
+
+    def muted(self) -> contextlib.AbstractContextManager[object]:
+        return self._root.muted()
+
+    def unreduced_gradients(self) -> list[Tensor]:
+        return list(map(local, self._root.internals.held_gradients()))
+
+    def forget_used(self) -> None:
+        self._root.reached.clear()
 
     def wait(self) -> None:
         self._outside.add_gradients()

@@ -1,5 +1,6 @@
 """Megatron's back end. Its layers talk along the tensor axis, and it leaves the rest to DDP's."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -73,9 +74,11 @@ class MegatronBackend(Backend):
         with self.axes.tensor.tracked("a split model's forward pass"):
             return super().forward(function, batch)
 
-    def backward(self, loss: Tensor | None, factor: Number, *, sync: bool) -> None:
-        with self.axes.tensor.tracked("a split model's backward pass"):
-            self._replicas.backward(loss, factor, sync=sync)
+    @contextlib.contextmanager
+    def reducing_pass(self, loss: Tensor | None, sync: bool) -> Iterator[None]:
+        tracked = self.axes.tensor.tracked("a split model's backward pass")
+        with tracked, self._replicas.reducing_pass(loss, sync):
+            yield
 
     def wait(self) -> None:
         self._replicas.wait()

@@ -1,0 +1,160 @@
+"""transformers' Trainer, which reads a whole step's batches ahead and weighs their losses itself.
+
+Where a rank gets a dummy batch, the trainer has to be told. The methods are wrapped on the one
+trainer that built the `Accelerator`, so that those of its subclasses are covered too.
+"""
+
+import contextlib
+import functools
+import sys
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline.compat.data import loops
+from paceline.compat.exact.steps import ExactSteps
+from paceline.compat.utils import operations
+
+# TRL's trainers whose loss gathers only to pool figures. Alone, each would pool one batch.
+_POOLING = ("SFTTrainer", "DPOTrainer", "RewardTrainer", "KTOTrainer")
+_TOKENS = "_total_train_tokens"
+
+
+def building_trainer(frame: FrameType | None) -> Any:
+    """The Trainer whose method has called Paceline to get to this frame, if there is one."""
+    kind = getattr(sys.modules.get("transformers.trainer"), "Trainer", ())
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("paceline."):
+        frame = frame.f_back
+    found = frame.f_locals.get("self") if frame and kind else None
+    return found if isinstance(found, kind) else None
+
+
+class TrainerSteps:
+    """Without `exact`, it only keeps the dummy batches of `even_batches=False` out."""
+
+    def __init__(self, trainer: Any, exact: ExactSteps | None) -> None:
+        self._trainer = trainer
+        self._exact = exact
+        self._coming: deque[tuple[loops.Loop, loops.Turn]] = deque()
+        self._divisor: float = 1
+        self._loss: Any = 0
+        self._wrap("get_batch_samples", self._get_batch_samples)
+        self._wrap("training_step", self._training_step)
+        self._wrap("floating_point_ops", self._floating_point_ops)
+        if exact is None:
+            return
+        exact.is_driven = True
+        self._wrap("evaluation_loop", self._evaluation_loop)
+        self._wrap("_get_train_sampler", self._get_train_sampler)
+        owner = next(kind for kind in type(trainer).__mro__ if "compute_loss" in vars(kind))
+        if owner.__name__ in _POOLING and owner.__module__.startswith("trl."):
+            self._wrap("compute_loss", self._compute_loss)
+        if hasattr(trainer.args, "num_generations") and loops.world().is_main:
+            warnings.warn(
+                f"exact=True: {type(trainer).__name__} generates for a whole step at once on each "
+                "process, so what it samples depends on their number. For a loop that does not, "
+                "see Paceline's examples/grpo.py.",
+                stacklevel=1,
+            )
+
+    def _wrap(self, name: str, around: Callable[..., Any]) -> None:
+        original = getattr(self._trainer, name)
+        setattr(self._trainer, name, functools.wraps(original)(functools.partial(around, original)))
+
+    def _get_batch_samples(
+        self, original: Any, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        self._coming.clear()
+        dummies: dict[int, Any] = {}
+
+        def batches() -> Iterator[Any]:
+            """A dummy has no labels while the step's tokens are counted."""
+            for index, batch in enumerate(epoch_iterator):
+                if (loop := loops.current_loop()) is None:
+                    yield batch
+                    continue
+                self._coming.append((loop, loop.turn))
+                if loop.is_on_dummy:
+                    dummies[index], batch = batch, loops.without_labels(batch)
+                loop.use(loops.Turn(loops.BatchLayout(), loop.is_last))
+                yield batch
+
+        with self._counting_tokens(across_devices=True), loops.reading_ahead():
+            samples, *rest = original(batches(), *args, **kwargs)
+        self._divisor = max(1, len(samples) - len(dummies))
+        if self._exact is not None and self._coming:
+            count = loops.world().size // self._coming[0][0].width
+            real = sum(count - len(turn.layout.repeats) for _, turn in self._coming)
+            self._divisor = real / count if real % count else real // count
+        return [dummies.get(index, batch) for index, batch in enumerate(samples)], *rest
+
+    def _training_step(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self._coming:  # The script calls it by itself.
+            return original(*args, **kwargs)
+        loop, turn = self._coming.popleft()
+        loop.use(turn)
+        loop.note_run(is_backward=False)
+        self._trainer.current_gradient_accumulation_steps = self._divisor
+        with self._counting_tokens(across_devices=True):
+            loss: Tensor = original(*args, **kwargs)
+        loss = torch.zeros_like(loss) if loop.is_on_dummy else loss
+        if self._exact is None:
+            return loss
+        # The whole step's at its end, so that every process adds up the same.
+        self._loss = self._loss + loss
+        if self._coming:
+            return torch.zeros_like(loss)
+        total, self._loss = self._loss, 0
+        return loops.world().reduce(total) / loops.world().size
+
+    def _floating_point_ops(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        loop = loops.current_loop()
+        return 0 if loop is not None and loop.is_on_dummy else original(*args, **kwargs)
+
+    def _evaluation_loop(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._counting_tokens(across_devices=False):
+            return original(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _counting_tokens(self, across_devices: bool) -> Iterator[None]:
+        """One process divides by the tokens of its whole step, or of one evaluated batch."""
+        args = self._trainer.args
+        earlier = args.average_tokens_across_devices
+        args.average_tokens_across_devices = earlier if self._exact is None else across_devices
+        try:
+            yield
+        finally:
+            args.average_tokens_across_devices = earlier
+
+    def _get_train_sampler(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        sampler = original(*args, **kwargs)
+        if type(sampler).__name__ == "LengthGroupedSampler":  # It groups by one process's step.
+            sampler.batch_size *= self._trainer.accelerator.state.data_size
+        return sampler
+
+    def _compute_loss(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """Each process computes its own batch's figures, and then all note them in order."""
+        trainer, accelerator = self._trainer, self._trainer.accelerator
+        noted, tokens = trainer._metrics, getattr(trainer, _TOKENS, 0)
+        trainer._metrics = {mode: type(figures)(list) for mode, figures in noted.items()}
+        accelerator.gather = accelerator.gather_for_metrics = lambda value, *_, **__: value
+        try:
+            returned = original(*args, **kwargs)
+        finally:
+            del accelerator.gather, accelerator.gather_for_metrics
+            own, trainer._metrics = trainer._metrics, noted
+        added = getattr(trainer, _TOKENS, 0) - tokens
+        shares = operations.collect("the trainer's figures", (own, added))
+        setattr(trainer, _TOKENS, tokens := tokens + sum(added for _, added in shares))
+        for found, _ in shares[:: loops.world().size // accelerator.state.data_size]:
+            for mode, figures in found.items():
+                for name, values in figures.items():
+                    noted[mode][name] += values
+                if "num_tokens" in figures:
+                    noted[mode]["num_tokens"] = [tokens]
+        return returned
