@@ -73,7 +73,7 @@ def outcome(trainer, resume=None):
     trainer.train(resume_from_checkpoint=resume)
     weights = trainer.accelerator.get_state_dict(trainer.model_wrapped)
     logs = [
-        {key: float(value) for key, value in log.items() if not key.endswith(UNTIMED)}
+        {key: torch.tensor(float(value)) for key, value in log.items() if not key.endswith(UNTIMED)}
         for log in trainer.state.log_history
     ]
     return {"weights": dict(weights), "logs": logs}
