@@ -23,7 +23,7 @@ def test_settings_that_cannot_take_effect_raise_at_once(world):
         ({"mixed_precision": "bf15"}, ValueError, "Use one of 'no'"),
         ({"kwargs_handlers": [compat.AutocastKwargs()] * 2}, ValueError, "Pass one"),
         ({"log_with": "tensorboard"}, ValueError, "Pass project_dir"),
-        ({"log_with": "aim"}, NotImplementedError, "subclass GeneralTracker"),
+        ({"log_with": "aimm"}, ValueError, "register_tracker_class"),
         ({"megatron_lm_plugin": object()}, NotImplementedError, "paceline.Megatron"),
         ({"parallelism_config": compat.ParallelismConfig(tp_size=2)}, NotImplementedError, "tp_"),
     ]:

@@ -42,7 +42,7 @@ class EnumWithContains(enum.EnumType):
     """Lets `in` ask for a member's value too, which Python itself allows from 3.12."""
 
     def __contains__(cls, item: object) -> bool:
-        return any(item == found for found in cls.__members__.values())
+        return item in list(cls.__members__.values())
 
 
 class BaseEnum(enum.StrEnum, metaclass=EnumWithContains):

@@ -24,7 +24,7 @@ class MultiProcessAdapter(logging.LoggerAdapter[logging.Logger]):
     def log(self, level: int, msg: object, *args: object, **kwargs: Any) -> None:
         in_order = kwargs.pop("in_order", False)
         main_only = kwargs.pop("main_process_only", True) and not in_order
-        kwargs["stacklevel"] = kwargs.get("stacklevel", 1) + 1
+        kwargs.setdefault("stacklevel", 2)  # As in Accelerate, a given one counts this frame too.
         world = started_world()
         rank, size = (world.rank, world.size) if world else (0, 1)
         in_turns = in_order and size > 1
@@ -37,7 +37,7 @@ class MultiProcessAdapter(logging.LoggerAdapter[logging.Logger]):
     def warning_once(self, *args: Any, **kwargs: Any) -> None:
         if repr(args) not in self._warned:
             self._warned.add(repr(args))
-            kwargs["stacklevel"] = kwargs.get("stacklevel", 1) + 1
+            kwargs["stacklevel"] = kwargs.get("stacklevel", 2) + 1
             self.warning(*args, **kwargs)
 
 

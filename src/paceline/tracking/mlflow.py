@@ -58,7 +58,7 @@ class MLflow:
     def _open(self) -> None:
         self._mlflow = require("mlflow", extra="mlflow", package="mlflow-skinny")
         self.client = self._mlflow.MlflowClient(self._uri)
-        run = self._run(self._experiment_id())
+        run = self._run()
         self.run_id = run.info.run_id
         self._parameters = dict(run.data.params)
         # The client's runs give each metric's latest value, but not its step.
@@ -85,7 +85,7 @@ class MLflow:
                 self.client.log_dict(self.run_id, as_json(value), f"{file_name(name)}/{step}.json")
             elif isinstance(value, str):
                 self.client.log_text(self.run_id, encodable(value), f"{file_name(name)}/{step}.txt")
-            elif step > self._last_steps.get(key := _key(name), -1):
+            elif step > self._last_steps.get(key := legal_key(name), -1):
                 self._metrics.append(self._mlflow.entities.Metric(key, float(value), now, step))
             elif not self._warned:
                 self._warned = True
@@ -98,7 +98,7 @@ class MLflow:
         self._send_metrics()
         entities, parameters, tags = self._mlflow.entities, [], []
         for name, value in values.items():
-            key, text = _key(name), encodable(str(value))
+            key, text = legal_key(name), encodable(str(value))
             if key not in self._parameters:
                 parameters.append(entities.Param(key, text))
             elif self._parameters[key] != text:  # MLflow refuses to change a parameter.
@@ -117,10 +117,13 @@ class MLflow:
         if name is None and (known := variables.MLFLOW_EXPERIMENT_ID.get()):
             return known
         found = self.client.get_experiment_by_name(name := name or "Default")
-        return found.experiment_id if found else self.client.create_experiment(name)
+        return found.experiment_id if found else self._create_experiment(name)
 
-    def _run(self, experiment_id: str) -> Any:
-        tags = dict(self._tags)
+    def _create_experiment(self, name: str) -> Any:
+        return self.client.create_experiment(name)
+
+    def _run(self) -> Any:
+        experiment_id, tags = self._experiment_id(), dict(self._tags)
         if self._id is not None:
             # A digest, since the filter language cannot quote every text.
             tags[_ID_TAG] = digest = xxhash.xxh3_128_hexdigest(ascii(self._id).encode())
@@ -130,7 +133,7 @@ class MLflow:
         return self.client.create_run(experiment_id, tags=tags, run_name=self._name)
 
 
-def _key(name: str) -> str:
+def legal_key(name: str) -> str:
     """`name` in the characters that MLflow allows. It also refuses what could leave a folder."""
     parts = (re.sub(r"^\.|[^\w. -]", "_", part) or "_" for part in name.split("/"))
     return "/".join(parts)[:_LONGEST_KEY]

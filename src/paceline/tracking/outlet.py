@@ -7,6 +7,7 @@ import threading
 import time
 import warnings
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,6 +34,7 @@ class Call:
     method: str
     arguments: tuple[Any, ...] = ()
     size: int = 0
+    function: Callable[..., None] | None = None  # Runs in place of the method.
     made_at: float = field(default_factory=time.time)
     is_followed: bool = False  # Whether more calls are waiting behind it.
     notices: list[str] = field(default_factory=list)
@@ -52,10 +54,10 @@ def default_timeout(world: Group) -> float:
 class Outlet:
     """Makes a sink's calls in order. Their failures warn, once for each unbroken run of them."""
 
-    def __init__(self, sink: Any, timeout: float) -> None:
+    def __init__(self, sink: Any, timeout: float, name: str | None = None) -> None:
         self.is_open = False
         self._sink = sink
-        self._name = type(sink).__name__
+        self._name = name or type(sink).__name__
         self._timeout = timeout
         self._thread: threading.Thread | None = None
         self._lock = threading.RLock()  # The script may log from several threads.
@@ -91,9 +93,15 @@ class Outlet:
         self._submit(Call("__exit__", error))
         self._drain()
 
-    def call(self, method: str, values: dict[str, Any], *rest: int) -> None:
+    def call(
+        self,
+        method: str,
+        values: dict[str, Any],
+        *rest: Any,
+        function: Callable[..., None] | None = None,
+    ) -> None:
         if self._thread is None:
-            self._call_here(Call(method, (values, *rest)))
+            self._call_here(Call(method, (values, *rest), function=function))
             return
         self._report()
         size = _BYTES_OF_A_CALL + size_of(values)
@@ -106,7 +114,7 @@ class Outlet:
                 )
             return
         is_idle, started = not self._pending, time.perf_counter()
-        call = self._submit(Call(method, (values, *rest), size))
+        call = self._submit(Call(method, (values, *rest), size, function))
         if is_idle:
             self._seconds = min(self._seconds + _SECONDS_EARNED, _SECONDS_SAVED)
             call.done.wait(self._seconds)
@@ -152,8 +160,9 @@ class Outlet:
     def _make(self, call: Call) -> None:
         token = current_call.set(call)
         try:
-            if (self.is_open or call.method == "__enter__") and hasattr(self._sink, call.method):
-                getattr(self._sink, call.method)(*call.arguments)
+            function = call.function or getattr(self._sink, call.method, None)
+            if (self.is_open or call.method == "__enter__") and function is not None:
+                function(*call.arguments)
         except BaseException as error:  # noqa: BLE001 (reported in the caller's thread)
             call.error = error
         current_call.reset(token)

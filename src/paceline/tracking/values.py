@@ -131,6 +131,16 @@ def hyperparameters(given: Any) -> dict[str, Hyperparameter]:
     return {name: _scalar(value) for name, value in _flat(_opened(given), ".").items()}
 
 
+def nested_hyperparameters(given: Any) -> Any:
+    """The same, for a service that keeps dicts and lists as they are."""
+    opened = _opened(given)
+    if isinstance(opened, Mapping):
+        return {name: nested_hyperparameters(item) for name, item in opened.items()}
+    if isinstance(opened, list | tuple):
+        return [nested_hyperparameters(item) for item in opened]
+    return _scalar(opened)
+
+
 def _opened(value: Any, nested: bool = False) -> Any:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         kind = {"kind": type(value).__name__.lower()} if nested else {}

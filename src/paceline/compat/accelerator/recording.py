@@ -8,20 +8,24 @@ from typing import Any
 from paceline.compat import constants
 from paceline.compat.accelerator.core import Core
 from paceline.compat.settings import ProfileKwargs
-from paceline.compat.trackers import KINDS, GeneralTracker
+from paceline.compat.trackers import LOGGER_TYPE_TO_CLASS, GeneralTracker
 
 Options = dict[str, dict[str, Any]] | None
 
 
 class Recording(Core):
+    _has_ended = False  # Finished trackers stay in `trackers`, for scripts that read their runs.
+
     def init_trackers(
         self, project_name: str, config: dict[str, Any] | None = None, init_kwargs: Options = None
     ) -> None:
         """Start what `log_with` names, on the main process. `init_kwargs` go by tracker's name."""
+        if self._has_ended:
+            self.trackers, self._has_ended = [], False
         for wish in self.log_with if self.is_main_process else ():
             tracker = wish
             if not isinstance(wish, GeneralTracker):
-                kind: Any = KINDS[wish]
+                kind: Any = LOGGER_TYPE_TO_CLASS[wish]
                 folder = [self.logging_dir] if kind.requires_logging_directory else []
                 tracker = kind(project_name, *folder, **(init_kwargs or {}).get(wish, {}))
             tracker.start()
@@ -41,14 +45,16 @@ class Recording(Core):
     def log(
         self, values: dict[str, Any], step: int | None = None, log_kwargs: Options = None
     ) -> None:
-        for tracker in self.trackers:
+        for tracker in () if self._has_ended else self.trackers:
             tracker.log(values, step=step, **(log_kwargs or {}).get(tracker.name, {}))
 
     def end_training(self) -> None:
         """Close the trackers. The processes stay connected until they exit."""
-        finished, self.trackers = self.trackers, []
-        for tracker in finished:
-            tracker.finish()
+        running = [] if self._has_ended else self.trackers
+        self._has_ended = True
+        with contextlib.ExitStack() as stack:  # One that raises leaves no other unfinished.
+            for tracker in reversed(running):
+                stack.callback(tracker.finish)
 
     @contextlib.contextmanager
     def profile(self, profile_handler: ProfileKwargs | None = None) -> Iterator[Any]:

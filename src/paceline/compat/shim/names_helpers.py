@@ -14,7 +14,11 @@ BY_HOME = {
         MultiProcessAdapter get_logger get_verbosity set_verbosity set_verbosity_debug
         set_verbosity_error set_verbosity_info set_verbosity_warning tqdm
     """,
-    "trackers": "GeneralTracker MLflowTracker TensorBoardTracker WandBTracker on_main_process",
+    "trackers": """
+        AimTracker ClearMLTracker CometMLTracker DVCLiveTracker GeneralTracker LOGGER_TYPE_TO_CLASS
+        MLflowTracker SwanLabTracker TensorBoardTracker TrackioTracker WandBTracker filter_trackers
+        get_available_trackers on_main_process register_tracker_class
+    """,
     "utils.environment": """
         clear_environment convert_dict_to_env_variables disable_fsdp_ram_efficient_loading
         enable_fsdp_ram_efficient_loading get_int_from_env parse_choice_from_env parse_flag_from_env

@@ -114,18 +114,19 @@ def purge_accelerate_environment(func_or_cls: Any) -> Any:
     """Decorate a test, or a class of tests, so that its changes to ACCELERATE_* end with it."""
     if not isinstance(func_or_cls, type):
         return _restored("ACCELERATE_")(func_or_cls)
-    _purge_tests(func_or_cls)
-    own_hook = vars(func_or_cls).get("__init_subclass__")
+    base: Any = func_or_cls
+    own_hook = vars(base).get("__init_subclass__")
 
     def on_subclass(cls: type, /, **kwargs: Any) -> None:
         if own_hook is None:
-            super(func_or_cls, cls).__init_subclass__(**kwargs)
+            super(base, cls).__init_subclass__(**kwargs)
         else:
             own_hook.__func__(cls, **kwargs)
         _purge_tests(cls)
 
-    func_or_cls.__init_subclass__ = classmethod(on_subclass)
-    return func_or_cls
+    _purge_tests(base)
+    base.__init_subclass__ = classmethod(on_subclass)
+    return base
 
 
 def _purge_tests(cls: type) -> None:

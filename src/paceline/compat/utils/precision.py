@@ -40,7 +40,8 @@ def get_mixed_precision_context_manager(
 
 def get_grad_scaler(distributed_type: DistributedType | None = None, **kwargs: Any) -> Any:
     """torch's own scaler for this process's device. It serves sharded gradients too."""
-    return torch.amp.GradScaler(**{"device": PartialState().device.type} | kwargs)
+    kwargs.setdefault("device", PartialState().device.type)
+    return torch.amp.GradScaler(**kwargs)
 
 
 def has_ao_layers(model: nn.Module) -> bool:

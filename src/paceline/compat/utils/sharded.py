@@ -61,7 +61,7 @@ def GatheredParameters(
 def copy_tensor_to_devices(tensor: Tensor | None = None) -> Tensor:
     """The tensor that one process passes, on every process's device. The others pass None."""
     comm = loops.together()
-    own = None if tensor is None else (tensor.shape, tensor.dtype)
+    own: Any = None if tensor is None else (tensor.shape, tensor.dtype)
     offers = comm.all_gather("copy_tensor_to_devices", own)
     sources = [rank for rank, offer in enumerate(offers) if offer is not None]
     if len(sources) != 1:
@@ -70,7 +70,7 @@ def copy_tensor_to_devices(tensor: Tensor | None = None) -> Tensor:
             "process, and None on the others."
         )
     if tensor is None:
-        shape, dtype = offers[sources[0]] or ()
+        shape, dtype = offers[sources[0]]
         tensor = torch.empty(shape, dtype=dtype, device=comm.device)
     copied: Tensor = broadcast(tensor.to(comm.device), sources[0])
     return copied

@@ -23,7 +23,7 @@ def trackers():
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     os.environ.update(MLFLOW_TRACKING_URI=(OUT / "mlruns").as_uri(), MLFLOW_ALLOW_FILE_STORE="true")
-    accelerator = Accelerator(log_with="all", project_dir=OUT)
+    accelerator = Accelerator(log_with=["tensorboard", "wandb", "mlflow"], project_dir=OUT)
     options = {"wandb": {"mode": "offline", "dir": OUT}}
     accelerator.init_trackers("run", {"lr": 0.5}, options)
     for step in (1, 2):
