@@ -88,6 +88,7 @@ class SinkTracker(GeneralTracker):
     def finish(self) -> None:
         if self._is_open:
             self._is_open = False
+            atexit.unregister(self.finish)  # Or the run would be kept, with its files' locks.
             self._outlet.__exit__(None, None, None)
 
     def _log_numbers(self, values: dict[str, float], step: int, options: dict[str, Any]) -> None:

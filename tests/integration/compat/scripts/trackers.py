@@ -4,6 +4,7 @@ Start it through test_trackers.py, which turns the libraries' telemetry off.
 """
 
 import csv
+import gc
 import json
 import os
 import random
@@ -60,17 +61,19 @@ def train(options, more=lambda tracker: None):
 
 def aim():
     import aim
+    from aim.storage.context import Context
 
     train(
         {"system_tracking_interval": None},
         lambda tracker: tracker.log_images({"eye": (PIXELS, "caption")}, step=5),
     )
+    gc.collect()  # Aim keeps a run's lock for as long as the object lives.
     repo = aim.Repo(str(HERE))
     [run_hash] = repo.list_all_runs()
     run = aim.Run(run_hash, repo=repo, system_tracking_interval=None)
-    steps, (values, *_) = run.get_metric("loss", aim.sdk.context.Context({})).data.items_list()
-    images = run.get_image_sequence("eye", aim.sdk.context.Context({})).values.tolist()
-    assert (run.name, [image.caption for image in images]) == ("project", ["caption"])
+    steps, (values, *_) = run.get_metric("loss", Context({})).data.items_list()
+    image = run.get_image_sequence("eye", Context({})).values.last_value()
+    assert (run.name, image.caption) == ("project", "caption")
     return sorted(zip(steps, values, strict=True)), run["hparams"]["lr"]
 
 
@@ -165,7 +168,7 @@ def mlflow():
         accelerator.end_training()
         return mlflow.get_run(run_id)
 
-    first = train({"logging_dir": str(HERE / "files"), "tags": '{"a": 1}', "run_name": "first"})
+    first = train({"logging_dir": str(HERE / "files"), "tags": '{"a": "1"}', "run_name": "first"})
     first_id, client = first.info.run_id, mlflow.MlflowClient()
     assert str(HERE / "files") in first.info.artifact_uri
 
