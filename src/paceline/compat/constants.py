@@ -129,6 +129,11 @@ class DDPCommunicationHookType(BaseEnum):
     BATCHED_POWER_SGD = "batched_power_sgd"
 
 
+class ComputeEnvironment(str, enum.Enum):  # noqa: UP042 (as DistributedType)
+    LOCAL_MACHINE = "LOCAL_MACHINE"
+    AMAZON_SAGEMAKER = "AMAZON_SAGEMAKER"
+
+
 class FP8BackendType(str, enum.Enum):  # noqa: UP042 (as DistributedType)
     NO = "NO"
     TE = "TE"
