@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import functools
 
@@ -7,11 +8,13 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, ShardingStrategy
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy, size_based_auto_wrap_policy
 from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
 
 from paceline import compat
 from paceline.compat import Accelerator, FullyShardedDataParallelPlugin as Plugin
-from tests.compat.support import assert_weights, loader, loss_of, network, reference
-from tests.harness import distributed
+from tests.compat.support import assert_weights, loader, loss_of, network, reference, whole
+from tests.harness import distributed, run
 
 LINEARS = ("0.0", "1.0", "2")
 
@@ -125,3 +128,73 @@ def test_sharded_parameters_are_torchs_own_and_can_be_copied(world):
     assert type(weight) is DTensor
     for copied in (copy.deepcopy(weight), copy.deepcopy(early)):
         assert torch.equal(copied.full_tensor(), weight.full_tensor())
+
+
+@distributed(2)
+def test_a_layer_that_no_batch_reaches_is_left_alone(world):
+    def train(model, optimizer, backward):
+        for name in "abb":
+            backward(model[name](torch.ones(2, 4, device=model["a"].bias.device).double()).sum())
+            optimizer.step()
+            optimizer.zero_grad()
+        return model
+
+    def start():
+        model = nn.ModuleDict({"a": network()[0][0], "b": network()[1][0]})
+        return model, torch.optim.AdamW(model.parameters(), 0.01)
+
+    accelerator = Accelerator(fsdp_plugin=Plugin(fsdp_version=2))
+    model = train(*accelerator.prepare(*start()), accelerator.backward)
+    assert_weights(model, train(*start(), torch.Tensor.backward).state_dict())
+
+
+class RunTwice(nn.Sequential):
+    def forward(self, x):
+        first, block, last = self
+        x = first(x)
+        for _ in range(2):
+            x = checkpoint(block, x, use_reentrant=True)
+        return last(x)
+
+
+@pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp"])
+@pytest.mark.parametrize("rounds", [1, 2])
+@distributed(2)
+def test_a_block_that_runs_twice_under_reentrant_checkpoints(world, sharded, rounds):
+    accelerator = Accelerator(
+        fsdp_plugin=Plugin(fsdp_version=2) if sharded else None,
+        gradient_accumulation_steps=rounds,
+        kwargs_handlers=[compat.DistributedDataParallelKwargs(bucket_cap_mb=1e-5)],
+    )
+    plain, model = RunTwice(*network()), RunTwice(*network())
+    optimizers = [torch.optim.SGD(one.parameters(), 1) for one in (plain, model)]
+    (sum(loss_of(plain, batch) for batch in loader(4 * rounds)) / (2 * rounds)).backward()
+    model, _, batches = accelerator.prepare(model, optimizers[1], loader(4 * rounds))
+    for batch in batches:
+        with accelerator.accumulate(model):
+            accelerator.backward(loss_of(model, batch))
+    for optimizer in optimizers:
+        optimizer.step()
+    assert_weights(model, plain.state_dict())
+
+
+def test_a_meta_model_gets_the_same_first_weights_under_any_strategy():
+    def prepared(world, sharded):
+        compat.set_seed(world.rank + 5)
+        accelerator = Accelerator(fsdp_plugin=Plugin(fsdp_version=2) if sharded else None)
+        with torch.device("meta"):
+            model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1)).double()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with pytest.warns(match="got random first") if world.is_main else contextlib.nullcontext():
+            model, optimizer, batches = accelerator.prepare(
+                model, optimizer, DataLoader([next(iter(loader(2)))] * world.size, None)
+            )
+        first = whole(model)
+        accelerator.backward(loss_of(model, next(iter(batches))))
+        optimizer.step()
+        return first, whole(model)
+
+    [(first, trained)] = run(1, prepared, False)
+    assert first["0.weight"].std() > 0.1 and not torch.equal(first["1.bias"], trained["1.bias"])
+    for sharded in (False, True):
+        torch.testing.assert_close(run(2, prepared, sharded), [(first, trained)] * 2)

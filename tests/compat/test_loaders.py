@@ -1,3 +1,4 @@
+import pickle
 from dataclasses import dataclass
 
 import numpy as np
@@ -180,3 +181,57 @@ def test_tensors_of_different_widths_say_how_to_gather(world):
         accelerator.gather(mine)
     padded = accelerator.pad_across_processes(mine, dim=1, pad_index=-1, pad_first=True)
     assert accelerator.gather(padded).tolist() == [[-1, 1], [1, 1]]
+
+
+@distributed(1)
+def test_loaders_that_the_script_builds_itself(world):
+    def values(batches):
+        return [batch.tolist() for batch in batches]
+
+    assert values(compat.SkipDataLoader(range(5), 1, batch_size=2)) == [[2, 3], [4]]
+    assert list(compat.SkipBatchSampler(DataLoader(range(5), 2).batch_sampler, 2)) == [[4]]
+    shard = compat.BatchSamplerShard(DataLoader(range(5), 2).batch_sampler, 2, 1)
+    batches = compat.DataLoaderShard(range(5), world.device, batch_sampler=shard)
+    assert [(x.device.type, batches.end_of_dataloader) for x in batches] == [
+        (world.device.type, False),
+        (world.device.type, True),
+    ]
+    assert (values(batches), batches.total_batch_size) == ([[2, 3], [1, 2]], 4)
+    stream = compat.IterableDatasetShard(Stream(range(5)), 2, num_processes=2, process_index=1)
+    assert list(stream) == [2, 3, 1, 2]
+
+
+@distributed(2)
+def test_a_dispatcher_that_the_script_builds_itself(world):
+    batches = compat.DataLoaderDispatcher(dataset=range(5), batch_size=2)
+    found = [Accelerator().gather_for_metrics(batch).tolist() for batch in batches]
+    assert found == [[0, 1, 2, 3], [4]]
+
+
+@distributed(1)
+def test_a_stateful_loader_is_one_of_torchdatas(world):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    ours = compat.DataLoaderShard(range(8), batch_size=2, use_stateful_dataloader=True)
+    assert isinstance(ours, StatefulDataLoader) and isinstance(ours, compat.DataLoaderShard)
+    assert not isinstance(compat.DataLoaderShard(range(8)), StatefulDataLoader)
+    assert len(list(pickle.loads(pickle.dumps(compat.skip_first_batches(ours, 1))))) == 3
+    next(iter(ours))
+    (theirs := StatefulDataLoader(range(8), 2)).load_state_dict(ours.state_dict())
+    assert next(iter(theirs)).tolist() == [2, 3]
+
+
+@distributed(2)
+def test_a_shuffle_from_the_global_generator_is_the_main_ones(world):
+    class Shuffled(torch.utils.data.Sampler):
+        generator = None
+
+        def __iter__(self):
+            return iter(torch.randperm(8, generator=self.generator).tolist())
+
+    config = compat.DataLoaderConfiguration(use_seedable_sampler=True)
+    accelerator = Accelerator(dataloader_config=config)
+    batches = accelerator.prepare(DataLoader(range(8), 2, sampler=Shuffled()))
+    torch.manual_seed(world.rank)
+    assert sorted(torch.cat([accelerator.gather(x) for x in batches]).tolist()) == list(range(8))
+    assert len(set(world.gather([torch.rand(()).item()]))) == 2

@@ -223,3 +223,16 @@ def test_a_process_that_skips_backward_is_named():
 
     outcomes = attempt(2, skip, fresh=True, timeout=60)
     assert all(isinstance(outcome, OutOfStepError) for outcome in outcomes), outcomes
+
+
+@distributed(2)
+def test_the_prepared_model_has_ddps_attributes(world):
+    handler = compat.DistributedDataParallelKwargs(find_unused_parameters=True, bucket_cap_mb=2)
+    model = Accelerator(kwargs_handlers=[handler]).prepare(nn.BatchNorm1d(1))
+    assert (model.find_unused_parameters, model.static_graph) == (True, False)
+    assert (model.bucket_bytes_cap, model.process_group.size()) == (2**21, 2)
+    assert (model.device_ids is None) == (world.device.type == "cpu")
+    for model.broadcast_buffers in (False, True):
+        model(torch.tensor([[0.0], [1 + world.rank]], device=world.device)).sum().backward()
+        means = set(world.gather([model.module.running_mean.item()]))
+        assert len(means) == (1 if model.broadcast_buffers else 2)

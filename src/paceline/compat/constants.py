@@ -42,7 +42,7 @@ class EnumWithContains(enum.EnumType):
     """Lets `in` ask for a member's value too, which Python itself allows from 3.12."""
 
     def __contains__(cls, item: object) -> bool:
-        return any(item == found for found in cls.__members__.values())
+        return item in list(cls.__members__.values())
 
 
 class BaseEnum(enum.StrEnum, metaclass=EnumWithContains):
@@ -127,6 +127,11 @@ class DDPCommunicationHookType(BaseEnum):
     BF16 = "bf16"
     POWER_SGD = "power_sgd"
     BATCHED_POWER_SGD = "batched_power_sgd"
+
+
+class ComputeEnvironment(str, enum.Enum):  # noqa: UP042 (as DistributedType)
+    LOCAL_MACHINE = "LOCAL_MACHINE"
+    AMAZON_SAGEMAKER = "AMAZON_SAGEMAKER"
 
 
 class FP8BackendType(str, enum.Enum):  # noqa: UP042 (as DistributedType)

@@ -21,9 +21,13 @@ from tests.integration.compat.launching import (
 pytestmark = pytest.mark.timeout(600)
 
 PLAIN = ["plain", "lora", "sft", "habits"]
+ON_TWO = ["short_step", "grouped", "embeddings"]
+SPLIT = ["split_layers:prepare", "split_layers:transformers"]
 CONNECTED = ["plain", "plain:fsdp", "plain:zero2"]
 SEVERAL = [
     *PLAIN,
+    *ON_TWO,
+    "short_step:fsdp",
     *("plain:fsdp", "lora:fsdp", "lora:fsdp1", "sft:fsdp"),
     *("plain:zero2", "plain:zero3", "lora:zero3"),
     *("translation", "translation:fsdp", "translation:zero2"),
@@ -32,12 +36,16 @@ SEVERAL = [
 
 @pytest.fixture(scope="module")
 def accelerate_alone(tmp_path_factory):
-    return on_accelerate(1, "trainers.py", tmp_path_factory.mktemp("out"), *PLAIN, "translation")
+    return on_accelerate(
+        1, "trainers.py", tmp_path_factory.mktemp("out"), *PLAIN, "translation", "split_layers"
+    )
 
 
 @pytest.fixture(scope="module")
 def accelerate_on_two(tmp_path_factory):
-    return on_accelerate(2, "trainers.py", tmp_path_factory.mktemp("out"), *PLAIN, "translation")
+    return on_accelerate(
+        2, "trainers.py", tmp_path_factory.mktemp("out"), *PLAIN, *ON_TWO, "translation"
+    )
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +55,7 @@ def folder_of_two(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def paceline_on_two(folder_of_two):
-    extra = ("uneven", "uneven:fsdp", "gradient_memory:fsdp")
+    extra = ("uneven", "uneven:fsdp", "gradient_memory:fsdp", *SPLIT)
     return on_paceline(2, "trainers.py", folder_of_two, *SEVERAL, *extra)
 
 
@@ -81,6 +89,13 @@ def test_launched_with_one_process(accelerate_alone, tmp_path):
 @pytest.mark.parametrize("scenario", SEVERAL)
 def test_two_processes(paceline_on_two, accelerate_on_two, scenario):
     assert_alike(paceline_on_two, accelerate_on_two, scenario)
+
+
+@pytest.mark.parametrize("scenario", SPLIT)
+def test_split_layers_train_as_one_process_does(paceline_on_two, accelerate_alone, scenario):
+    for found in paceline_on_two:
+        lines = differences(found[scenario], accelerate_alone[0]["split_layers"], 1e-4)
+        assert not lines, "\n".join(lines)
 
 
 FSDP_FILE = """\

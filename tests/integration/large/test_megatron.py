@@ -11,13 +11,14 @@ from safetensors.torch import save_file
 from torch import nn
 
 import paceline
+from paceline import compat
 from paceline._torch.distributed import backends
 from paceline._torch.tensors import take_contents
 from paceline.parallel.megatron.library import core
 from tests.conformance import CHECKS, Run, Subject, batches_of, reference, uneven_data
 from tests.harness import distributed, run
 from tests.integration.large.megatron_on_cpu import laid_out, logits, megatron_gpt, plain_gpt
-from tests.reference import Block, assert_same, seeded, windows
+from tests.reference import LENGTH, VOCAB, Block, assert_same, seeded, windows
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "megatron_gpt.py"
 RECOMPUTED = {
@@ -234,3 +235,43 @@ def test_first_weights_and_a_loss_over_the_whole_step_on_either_axis(world):
             found.append((engine.step().grad_norm, engine.weights()))
     assert found[0][0] > 0
     assert_same(*found)
+
+
+@distributed(4)
+def test_accelerates_plugin_trains_clips_and_resumes_on_another_layout(world, tmp_path):
+    def loss(model, tokens):
+        return subject.logits(model, tokens).logsumexp(-1).mean()
+
+    def sgd(model):
+        return torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+
+    batches = list(torch.randint(VOCAB, (8, 2, LENGTH), generator=torch.Generator().manual_seed(0)))
+    for number, tensor in enumerate([2, 4]):
+        with laid_out(world, tensor) as grid:
+            plugin = compat.MegatronLMPlugin(tp_degree=tensor, gradient_clipping=0.05)
+            accelerator = compat.Accelerator(
+                megatron_lm_plugin=plugin, gradient_accumulation_steps=tensor
+            )
+            with pytest.raises(NotImplementedError, match="Turning a Linear into"):
+                accelerator.prepare(nn.Linear(1, 1))
+            model = (subject := GPT(grid)).model()
+            loader = torch.utils.data.DataLoader(batches[4 * number : 4 * number + 4], None)
+            model, optimizer, loader = accelerator.prepare(model, sgd(model), loader)
+            if number:
+                accelerator.load_state(tmp_path)
+                accelerator.step = 0
+            for tokens in loader:
+                with accelerator.accumulate(model):
+                    accelerator.backward(loss(model, tokens))
+                    optimizer.step()
+                    optimizer.zero_grad()
+            accelerator.save_state(tmp_path)
+            weights = accelerator.get_state_dict(model)
+    optimizer = sgd(plain := plain_gpt())
+    for step in windows(batches, 4):
+        (sum(plain(tokens).logsumexp(-1).mean() for tokens in step) / 4).backward()
+        assert nn.utils.clip_grad_norm_(plain.parameters(), 0.05) > 0.05
+        optimizer.step()
+        optimizer.zero_grad()
+    if world.is_main:
+        assert_same(weights, dict(plain.state_dict()))

@@ -91,7 +91,7 @@ class Core(Processes):
         self.project_configuration = project_config or ProjectConfiguration()
         if project_dir is not None and self.project_configuration.project_dir is None:
             self.project_configuration.set_directories(os.fspath(project_dir))
-        self.log_with = trackers.choose(log_with, self.logging_dir)
+        self.log_with = trackers.filter_trackers(log_with, self.logging_dir)
         self.state = AcceleratorState(
             mixed_precision,
             cpu,

@@ -71,6 +71,7 @@ class DataLoaderShard(DataLoaderAdapter, DataLoaderStateMixin):
         self._order: Order = order
         self._position: dict[str, Any] = {}  # Shared with the copies that skip batches.
         self._has_begun = False
+        self.base_dataloader: Loader = source.loader
         self.total_batch_size = total_batch_size
         self.device = device
         self.use_stateful_dataloader = use_stateful_dataloader
@@ -114,10 +115,6 @@ class DataLoaderShard(DataLoaderAdapter, DataLoaderStateMixin):
         if name == "batch_sampler" and isinstance(self._source, sources.IndexedShare):
             return self._source.loader.batch_sampler
         return getattr(self._original, name)
-
-    @property
-    def base_dataloader(self) -> Loader:
-        return self._source.loader
 
     @property
     def total_dataset_length(self) -> int:
@@ -196,8 +193,9 @@ class DataLoaderShard(DataLoaderAdapter, DataLoaderStateMixin):
         return self._source.keeper
 
     def state_dict(self) -> dict[str, Any]:
+        """Where every epoch has the same order, it is just what torchdata's loader gives."""
         self._stateful()
-        return self.snapshot()
+        return self.snapshot() if self._order.may_vary else dict(self._position)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         position = dict(state_dict)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, SequentialSampler
 
 from paceline.compat.data import loops
 from paceline.compat.data.loops import BatchLayout
@@ -285,6 +285,12 @@ class Order:
         self._beginning: dict[str, Any] | None = None  # Of an epoch that has batches left.
         self._is_ending = False
         self._replay: dict[str, Any] | None = None
+
+    @property
+    def may_vary(self) -> bool:
+        """From one epoch or seed to the next."""
+        is_sequential = any(type(part) is SequentialSampler for part in self._parts)
+        return not is_sequential or any(hasattr(part, "set_epoch") for part in self._parts)
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch, self._is_ending = epoch, False

@@ -3,10 +3,10 @@
 BY_HOME = {
     "constants": """
         BETA_SP_AVAILABLE_DEEPSPEED_VERSION BETA_TP_AVAILABLE_TRANSFORMERS_VERSION BaseEnum
-        DDPCommunicationHookType DistributedType DynamoBackend EnumWithContains FP8BackendType
-        FSDP2_STATE_DICT_TYPE FSDP_AUTO_WRAP_POLICY FSDP_BACKWARD_PREFETCH FSDP_MODEL_NAME
-        FSDP_SHARDING_STRATEGY FSDP_STATE_DICT_TYPE LoggerType MODEL_NAME OPTIMIZER_NAME
-        PROFILE_PATTERN_NAME PrecisionType RNGType RNG_STATE_NAME SAFE_MODEL_NAME
+        ComputeEnvironment DDPCommunicationHookType DistributedType DynamoBackend EnumWithContains
+        FP8BackendType FSDP2_STATE_DICT_TYPE FSDP_AUTO_WRAP_POLICY FSDP_BACKWARD_PREFETCH
+        FSDP_MODEL_NAME FSDP_SHARDING_STRATEGY FSDP_STATE_DICT_TYPE LoggerType MODEL_NAME
+        OPTIMIZER_NAME PROFILE_PATTERN_NAME PrecisionType RNGType RNG_STATE_NAME SAFE_MODEL_NAME
         SAFE_WEIGHTS_INDEX_NAME SAFE_WEIGHTS_NAME SAFE_WEIGHTS_PATTERN_NAME SAMPLER_NAME SCALER_NAME
         SCHEDULER_NAME WEIGHTS_INDEX_NAME WEIGHTS_NAME WEIGHTS_PATTERN_NAME
     """,
@@ -14,7 +14,11 @@ BY_HOME = {
         MultiProcessAdapter get_logger get_verbosity set_verbosity set_verbosity_debug
         set_verbosity_error set_verbosity_info set_verbosity_warning tqdm
     """,
-    "trackers": "GeneralTracker MLflowTracker TensorBoardTracker WandBTracker on_main_process",
+    "trackers": """
+        AimTracker ClearMLTracker CometMLTracker DVCLiveTracker GeneralTracker LOGGER_TYPE_TO_CLASS
+        MLflowTracker SwanLabTracker TensorBoardTracker TrackioTracker WandBTracker filter_trackers
+        get_available_trackers on_main_process register_tracker_class
+    """,
     "utils.environment": """
         clear_environment convert_dict_to_env_variables disable_fsdp_ram_efficient_loading
         enable_fsdp_ram_efficient_loading get_int_from_env parse_choice_from_env parse_flag_from_env

@@ -21,7 +21,13 @@ from accelerate.utils import (
     set_seed,
 )
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset, WeightedRandomSampler
+from torch.utils.data import (
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    TensorDataset,
+    WeightedRandomSampler,
+)
 
 OUT = Path(sys.argv[1])
 
@@ -92,6 +98,23 @@ def loaders():
     yield "own generator", epochs(fresh(), DataLoader(range(11), 2, shuffle=True, generator=own))
     weighted = WeightedRandomSampler(range(1, 12), 11)
     yield "weighted", epochs(fresh(), DataLoader(range(11), 2, sampler=weighted))
+    for seedable, generator in itertools.product((False, True), (None, 5)):
+        accelerator = configured(use_seedable_sampler=seedable)
+        own = generator and torch.Generator().manual_seed(generator)
+        for kind, first in (
+            (WeightedRandomSampler, [range(1, 12), 11]),
+            (RandomSampler, [range(11)]),
+        ):
+            loader = DataLoader(range(11), 2, sampler=kind(*first, generator=own))
+            yield f"{kind.__name__}, {seedable=}, {generator=}", epochs(accelerator, loader)
+    accelerator = fresh(gradient_accumulation_steps=3)
+    long, short = accelerator.prepare(DataLoader(range(28), 2), DataLoader(range(8), 2))
+    side, updates = itertools.chain.from_iterable(itertools.repeat(short)), []
+    for _ in itertools.chain(zip(long, side, strict=False), zip(long, side, strict=False)):
+        with accelerator.accumulate():
+            updates.append(accelerator.sync_gradients)
+    del side
+    yield "beside an endless loader", updates
     for files in (1, 2, 4):
         rows = datasets.Dataset.from_dict({"id": range(8)}).to_iterable_dataset(files)
         accelerator = configured(dispatch_batches=False)

@@ -179,6 +179,66 @@ def uneven(strategy):
     return history(trainer) | {"predicted each once": whole}
 
 
+def short_step(strategy):
+    """Eleven batches, so that one of two processes lacks the last."""
+    options = {"accelerator_config": {"even_batches": False}, "max_steps": 4, "save_strategy": "no"}
+    trainer = Trainer(gpt2(), arguments("short", strategy, **options), None, sentences(22))
+    for module in trainer.model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+    trainer.train()
+    return history(trainer)
+
+
+def grouped(strategy):
+    options = {"train_sampling_strategy": "group_by_length", "save_strategy": "no"}
+    trainer = Trainer(gpt2(), arguments("grouped", strategy, **options), None, sentences(22))
+    trainer.train()
+    return history(trainer)
+
+
+def split_layers(strategy):
+    """On two processes, which get the same batches. `strategy` says who splits the model."""
+    set_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "vocab_size": 50}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_attention_heads=2))
+    layout = {"parallelism_config": accelerate.ParallelismConfig(tp_size=2)} if strategy else {}
+    args = arguments(f"split{strategy}", "", **layout)
+    if strategy == "transformers":
+        model.save_pretrained(OUT / "unsplit")
+        args.distributed_state.wait_for_everyone()
+        split = transformers.distributed.DistributedConfig(tp_size=2)
+        model = type(model).from_pretrained(OUT / "unsplit", distributed_config=split)
+    trainer = Trainer(model, args, None, sentences(22), sentences(7))
+    trainer.train()
+    trainer.save_model(folder := f"{args.output_dir}/final")
+    args.distributed_state.wait_for_everyone()
+    saved = safetensors.torch.load_file(f"{folder}/model.safetensors")
+    return history(trainer) | {"saved": saved, "evaluation": trainer.evaluate()["eval_loss"]}
+
+
+def embeddings(strategy):
+    """sentence-transformers, with a cached loss that reads DDP's attributes."""
+    from sentence_transformers import (
+        SentenceTransformer,
+        SentenceTransformerTrainer,
+        SentenceTransformerTrainingArguments,
+    )
+    from sentence_transformers.sentence_transformer import losses
+
+    model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
+    del model[0].auto_model.encoder.layer[1:]
+    model[0].auto_model.embeddings.requires_grad_(False)
+    things = ["cat", "dog", "boat", "house", "tree", "road", "cloud", "stone", "river"]
+    pairs = {"question": [f"Which {one}?" for one in things], "answer": things}
+    options = {"max_steps": 3, "save_strategy": "no", "learning_rate": 1e-4}
+    args = arguments("embeddings", strategy, SentenceTransformerTrainingArguments, **options)
+    loss = losses.CachedMultipleNegativesRankingLoss(model, scale=2, mini_batch_size=1)
+    trainer = SentenceTransformerTrainer(model, args, datasets.Dataset.from_dict(pairs), loss=loss)
+    trainer.train()
+    return history(trainer)
+
+
 def gradient_memory(strategy):
     """The most bytes of gradient that a process holds between two batches of a step."""
     setting = {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
