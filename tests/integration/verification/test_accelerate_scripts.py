@@ -10,6 +10,7 @@ from accelerate import Accelerator
 
 accelerator = Accelerator(log_with="tensorboard", project_dir="logs")
 accelerator.init_trackers("run")
+torch.manual_seed(0)
 own = torch.Generator().manual_seed(0)
 model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Dropout(), torch.nn.Linear(8, 1))
 rate = 0.1 * (accelerator.num_processes if "rate" in sys.argv else 1)
@@ -29,6 +30,7 @@ for epoch in range(2):
 TRAINER = """
 import torch, transformers
 
+transformers.set_seed(0)
 config = transformers.GPT2Config(n_embd=8, n_layer=1, n_head=2, vocab_size=9)
 rows = [{"input_ids": one, "labels": one} for one in torch.randint(9, (21, 5))]
 args = transformers.TrainingArguments(

@@ -61,7 +61,9 @@ class DataLoaderShard(DataLoaderAdapter, DataLoaderStateMixin):
             pairs = zip(given, (source, order), strict=False)
             options |= {name: value for name, value in pairs if value is not None}
             device = options.pop("device", device)
-            original, source, order = self._assembled(options.pop("dataset", original), **options)
+            kind = sources.stateful_class() if use_stateful_dataloader else DataLoader
+            dataset = options.pop("dataset", original)
+            original, source, order = self._assembled(kind, dataset, **options)
             total_batch_size = _total_batch_size(original, source)
             device = loops.world().device if self._dispatches else device
         if use_stateful_dataloader:
@@ -78,6 +80,7 @@ class DataLoaderShard(DataLoaderAdapter, DataLoaderStateMixin):
 
     def _assembled(
         self,
+        kind: Callable[..., Loader],
         dataset: Any,
         *,
         rng_types: Sequence[str] | None = None,
@@ -90,7 +93,7 @@ class DataLoaderShard(DataLoaderAdapter, DataLoaderStateMixin):
         _non_blocking: bool = False,
         **options: Any,
     ) -> tuple[Loader, LoaderSource, Order]:
-        loader = DataLoader(dataset, **options)
+        loader = kind(dataset, **options)
         source, width = LoaderSource(loader), _width_of(torch_device_mesh)
         if self._dispatches and loops.world().size > width:
             read = sources.variant(loader, drop_last=loader.drop_last or _drop_last)
@@ -193,7 +196,7 @@ class DataLoaderShard(DataLoaderAdapter, DataLoaderStateMixin):
         return self._source.keeper
 
     def state_dict(self) -> dict[str, Any]:
-        """Where every epoch has the same order, it is just what torchdata's loader gives."""
+        """Where every epoch has the same order, the position is all that it holds."""
         self._stateful()
         return self.snapshot() if self._order.may_vary else dict(self._position)
 

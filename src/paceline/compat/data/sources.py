@@ -42,13 +42,16 @@ def variant(loader: Loader, **changes: Any) -> Loader:
     return copied
 
 
+def stateful_class() -> Any:
+    return require("torchdata.stateful_dataloader", extra="compat").StatefulDataLoader
+
+
 def stateful(loader: Loader) -> Loader:
     """The same loader as torchdata's, which can say where it stands."""
-    module = require("torchdata.stateful_dataloader", extra="compat")
-    if issubclass(type(loader), module.StatefulDataLoader):
+    if issubclass(type(loader), stateful_class()):
         return loader
     options = {name: getattr(loader, name) for name in _LOADER_OPTIONS.split()}
-    built = module.StatefulDataLoader(loader.dataset, batch_size=None, **options)
+    built = stateful_class()(loader.dataset, batch_size=None, **options)
     order = ("sampler", "batch_sampler", "batch_size", "drop_last")
     return variant(built, **{name: getattr(loader, name) for name in order})
 
