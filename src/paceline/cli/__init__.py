@@ -12,7 +12,7 @@ _COMMANDS = {
     "verify": "check that a script trains alike on one process and on several",
     "doctor": "show versions, devices and the cluster, and check that processes can talk",
     "export": "write a checkpoint's weights as plain safetensors",
-    "accelerate": "run an Accelerate script, with Accelerate's own flags",
+    "accelerate": "Accelerate's commands, such as launch, with their own flags",
 }
 
 

@@ -19,7 +19,7 @@ from paceline.compat.accelerator.core import Core
 from paceline.compat.backends import deepspeed_engine
 from paceline.compat.backends.reduction import Shards, reduction_of
 from paceline.compat.checkpoint import files, state_folders
-from paceline.compat.checkpoint.state_files import StateFiles, own_file
+from paceline.compat.checkpoint.state_files import Contents, StateFiles, own_file
 from paceline.compat.data import loops
 from paceline.compat.processes import writes_files
 from paceline.compat.shim.unsupported import refusal
@@ -84,16 +84,16 @@ class Saving(Core):
     ) -> Path:
         """Write everything prepared or registered, whole or not at all, and return the folder.
 
-        Every process calls it. Unless a model is sharded, the main process may also call it alone.
+        Every process calls it. Unless something is sharded, the main one may also call it alone.
         """
         project = self.project_configuration
         if project.automatic_checkpoint_naming:
             output_dir = self._checkpoints_folder() / f"checkpoint_{project.iteration}"
         if output_dir is None:
             raise ValueError("save_state needs a folder, or automatic_checkpoint_naming=True.")
-        target = Path(output_dir)
-        state = StateFiles(self, safe_serialization, self._passed_on(save_model_func_kwargs))
-        if state.is_sharded:
+        target, options = Path(output_dir), self._passed_on(save_model_func_kwargs)
+        state = StateFiles(self._contents(), safe_serialization, options)
+        if state.is_sharded():
             self._save_together(state, target)
         elif writes_files(project.save_on_each_node):
             self._save_as_writer(state, target)
@@ -101,6 +101,20 @@ class Saving(Core):
             self._hand_over(state, target)
         project.iteration += 1
         return target
+
+    def _contents(self) -> Contents:
+        return Contents(
+            rank=self.process_index,
+            device=self.device,
+            models=self._models,
+            optimizers=self._optimizers,
+            schedulers=self._schedulers,
+            loaders=self._dataloaders,
+            scaler=self.scaler,
+            registered=self._custom_objects,
+            save_hooks=list(self._save_model_state_pre_hook.values()),
+            load_hooks=list(self._load_model_state_pre_hook.values()),
+        )
 
     @functools.cached_property
     def _handover(self) -> state_folders.Handover:
@@ -111,8 +125,8 @@ class Saving(Core):
         loops.fetch_idle()
         self._handover.begin()
         with self._handover.announcing(), self._new_folder(target) as folder:
-            state.write_shared(folder, state.run_save_hooks(folder))
-            files.write_pickle(state.own(), own_file(folder, self.process_index))
+            state.write_shared(state.collect(folder))
+            files.write_pickle(state.own(self.step), own_file(folder, self.process_index))
             for rank, contents in self._handover.take().items():
                 own_file(folder, rank).write_bytes(contents)
 
@@ -122,8 +136,8 @@ class Saving(Core):
         with tempfile.TemporaryDirectory() as scratch:
             # Hooks run on every process, and may make calls together.
             (folder := Path(scratch, target.resolve().name)).mkdir()
-            state.run_save_hooks(folder)
-            torch.save(own := state.own(), stream := io.BytesIO())
+            state.collect(folder)
+            torch.save(own := state.own(self.step), stream := io.BytesIO())
             is_taken = self._handover.give(stream.getvalue())
             refresh(target)  # No more than that: Accelerate lets the machines have separate disks.
             if not is_taken:
@@ -138,11 +152,10 @@ class Saving(Core):
             made = stack.enter_context(self._new_folder(target)) if self.is_main_process else None
             folder = comm.broadcast("save_state", made)
             await_on_all(comm, "save_state", folder)
-            weights = state.run_save_hooks(folder)
-            state.write_sharded(folder)
+            whole = state.write_sharded(folder, state.collect(folder))
             if self.is_main_process:
-                state.write_shared(folder, weights)
-            files.write_pickle(state.own(), own_file(folder, self.process_index))
+                state.write_shared(whole)
+            files.write_pickle(state.own(self.step), own_file(folder, self.process_index))
             comm.barrier("save_state")
         await_on_all(comm, "save_state", target)
 
@@ -180,8 +193,8 @@ class Saving(Core):
         if not folder.is_dir():
             raise ValueError(f"Tried to load the state in {folder}, but there is no such folder.")
         load_model_func_kwargs.pop("map_location", None)  # Tensors follow their parameters.
-        state = StateFiles(self, model_options=load_model_func_kwargs)
-        state.load(state_folders.readable(folder), load_kwargs or {})
+        state = StateFiles(self._contents(), model_options=load_model_func_kwargs)
+        self.step = state.load(state_folders.readable(folder), load_kwargs or {})
         if project.automatic_checkpoint_naming and (saved := self._numbered_checkpoints()):
             project.iteration = max(project.iteration, saved[-1][0] + 1)
 

@@ -2,7 +2,8 @@
 
 import os
 import pickle
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +12,22 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from paceline._torch.tensors import local
+from paceline.checkpoint.format.tensors import identity
 from paceline.checkpoint.format.weight_files import (
     into_files,
     parse_size,
     shard_index,
     write_weights,
 )
+from paceline.checkpoint.objects import refilled
 from paceline.checkpoint.storage import commit
 from paceline.compat import constants
+from paceline.compat.data import loops
 from paceline.compat.processes import writes_files
 from paceline.model.loading.files import read_index
+from paceline.tensors.nested import refill
+from paceline.tensors.sharded import is_dtensor
 
 _NUMBER_TYPES = "? b B h H i I l L q Q e f d"
 _REBUILDERS = [np.empty(0).__reduce__()[0], np.float64(0).__reduce__()[0]]
@@ -58,7 +65,9 @@ def load(f: Any, map_location: Any = None, **kwargs: Any) -> Any:
 def save(
     obj: Any, f: Any, save_on_each_node: bool = False, safe_serialization: bool = False
 ) -> None:
-    """Write `obj` once, or once on each machine."""
+    """Write `obj` once, or once on each machine. If it holds DTensors, every process calls it."""
+    if holds_shards(obj):
+        obj = _gathered(obj, writes_files(save_on_each_node))
     if not writes_files(save_on_each_node):
         return
     if not isinstance(f, str | os.PathLike):
@@ -67,6 +76,33 @@ def save(
         write_weights(Path(f).parent, untied(obj), None, Path(f).name)
     else:
         write_pickle(obj, Path(f))
+
+
+def holds_shards(state: Any) -> bool:
+    if isinstance(state, Mapping):
+        return any(map(holds_shards, state.values()))
+    if isinstance(state, list | tuple | deque):
+        return any(map(holds_shards, state))
+    return is_dtensor(state)
+
+
+def _gathered(state: Any, keep: bool) -> Any:
+    """With whole tensors for DTensors. A file of one process's shards would look whole."""
+    loops.together().barrier("the saving of DTensors, which every process must call")
+    wholes: dict[Hashable, Tensor] = {}
+
+    def whole(value: Any) -> Any:
+        if not holds_shards(value):
+            return value
+        if isinstance(value, Mapping):
+            return refill(value, {key: whole(item) for key, item in value.items()})
+        if not is_dtensor(value):
+            return refilled(value, [whole(item) for item in value])
+        tensor = value.full_tensor().detach()  # type: ignore[attr-defined]
+        same = identity(value) if local(value).numel() else id(value)  # Tied weights stay tied.
+        return wholes.setdefault(same, tensor.cpu()) if keep else None
+
+    return whole(state)
 
 
 def write_pickle(obj: Any, path: Path) -> None:
@@ -80,17 +116,31 @@ def write_pickle(obj: Any, path: Path) -> None:
         staging.unlink(missing_ok=True)
 
 
+def clean_state_dict_for_safetensors(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    """Each tensor contiguous, and only under the first of its names."""
+    return {
+        name: value.contiguous() if isinstance(value, Tensor) else value
+        for name, value in _first_names(state_dict).items()
+    }
+
+
 def untied(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Each tensor under the first of its names, as a safetensors file wants it."""
-    first: dict[object, str] = {}
     for name, tensor in weights.items():
         if not isinstance(tensor, Tensor):
             raise TypeError(
                 f"{name} is a {type(tensor).__name__}, which a safetensors file cannot hold. "
                 "Pass safe_serialization=False."
             )
-        first.setdefault(_identity(tensor) if tensor.numel() else name, name)
-    return {name: weights[name].detach().cpu() for name in first.values()}
+    return {name: tensor.detach().cpu() for name, tensor in _first_names(weights).items()}
+
+
+def _first_names(state: Mapping[str, Any]) -> dict[str, Any]:
+    first: dict[object, str] = {}
+    for name, value in state.items():
+        has_memory = isinstance(value, Tensor) and value.numel() and value.data_ptr()
+        first.setdefault(_identity(value) if has_memory else name, name)
+    return {name: state[name] for name in first.values()}
 
 
 def _identity(tensor: Tensor) -> object:

@@ -1,6 +1,7 @@
 """A sharded model or optimizer in a folder of its own, which is one of Paceline's checkpoints.
 
-It loads on any number of processes. Every process makes these calls.
+It loads on any number of processes, and so do the files that Accelerate writes in its place.
+Every process makes these calls.
 """
 
 import os
@@ -10,12 +11,11 @@ from typing import Any
 from torch import nn
 
 from paceline._torch.modules import IncompatibleKeys
-from paceline.checkpoint import Checkpoints
 from paceline.compat import constants
-from paceline.compat.data import loops
+from paceline.compat.checkpoint import accelerate_fsdp, sharded
 from paceline.compat.utils.inspection import is_peft_model
+from paceline.optim.optimizers import parameters_of
 from paceline.optim.state import load_named_state, named_state, plan_state
-from paceline.tensors.rng import Generators
 
 Folder = str | os.PathLike[str]
 
@@ -36,9 +36,8 @@ class _Weights:
 
 
 class _Moments:
-    def __init__(self, model: nn.Module | list[nn.Module], optimizer: Any) -> None:
-        models = nn.ModuleList(model if isinstance(model, list) else [model])
-        self._named = dict(models.named_parameters())
+    def __init__(self, model: nn.Module, optimizer: Any) -> None:
+        self._named = dict(model.named_parameters())
         self._optimizer = getattr(optimizer, "optimizer", optimizer)
 
     def state_dict(self) -> dict[str, Any]:
@@ -51,26 +50,6 @@ class _Moments:
         load_named_state(self._named, self._optimizer, state)
 
 
-def _save(folder: Path, name: str, part: Any) -> None:
-    loops.together()
-    checkpoints = Checkpoints(loops.world(), folder, {name: part})
-    checkpoints.save(0)
-    checkpoints.wait()
-    loops.together().barrier("the saving of a sharded state")
-
-
-def _load(folder: Path, name: str, part: Any) -> None:
-    loops.together()
-    world = loops.world()
-    with Generators():  # Checkpoints would restore them, which is the caller's to do.
-        found = Checkpoints(world, folder, {name: part}).load()
-    if found is None:
-        raise FileNotFoundError(
-            f"{folder} holds no sharded state of Paceline's. Accelerate's own FSDP files cannot be "
-            "read: load their merged weights into the model before preparing it."
-        )
-
-
 def save_fsdp_model(
     fsdp_plugin: Any,
     accelerator: Any,
@@ -81,7 +60,7 @@ def save_fsdp_model(
     use_dcp: bool = True,
 ) -> None:
     folder = Path(output_dir, f"{constants.FSDP_MODEL_NAME}_{model_index}")
-    _save(folder, "model", _Weights(model, adapter_only))
+    sharded.save(folder, "model", _Weights(model, adapter_only))
 
 
 def load_fsdp_model(
@@ -94,7 +73,10 @@ def load_fsdp_model(
     use_dcp: bool = True,
 ) -> IncompatibleKeys:
     folder = Path(input_dir, f"{constants.FSDP_MODEL_NAME}_{model_index}")
-    _load(folder, "model", _Weights(model, adapter_only))
+    if sharded.is_saved(folder):
+        sharded.load(folder, "model", _Weights(model, adapter_only))
+    else:
+        accelerate_fsdp.load_model(folder, model)
     return IncompatibleKeys([], [])  # Any difference has raised.
 
 
@@ -108,7 +90,7 @@ def save_fsdp_optimizer(
     use_dcp: bool = True,
 ) -> None:
     folder = Path(output_dir, f"{constants.OPTIMIZER_NAME}_{optimizer_index}")
-    _save(folder, "optimizer", _Moments(model, optimizer))
+    sharded.save(folder, "optimizer", _Moments(_listed(model), optimizer))
 
 
 def load_fsdp_optimizer(
@@ -122,4 +104,16 @@ def load_fsdp_optimizer(
     use_dcp: bool = True,
 ) -> None:
     folder = Path(input_dir, f"{constants.OPTIMIZER_NAME}_{optimizer_index}")
-    _load(folder, "optimizer", _Moments(model, optimizer))
+    if sharded.is_saved(folder):
+        sharded.load(folder, "optimizer", _Moments(_listed(model), optimizer))
+        return
+    # Accelerate names an optimizer's parameters within the one model that it steps.
+    stepped = set(parameters_of(optimizer))
+    owners = [one for one in _listed(model) if not stepped.isdisjoint(one.parameters())]
+    if len(owners) != 1:
+        raise ValueError(f"Accelerate saved {folder.name} for one model, not for {len(owners)}.")
+    accelerate_fsdp.load_optimizer(folder, owners[0], optimizer, _Moments(owners[0], optimizer))
+
+
+def _listed(model: nn.Module | list[nn.Module]) -> nn.ModuleList:
+    return nn.ModuleList(model if isinstance(model, list) else [model])

@@ -14,14 +14,17 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+from paceline.checkpoint.format.torch_folders import is_torch_folder
 from paceline.checkpoint.storage import commit
+from paceline.compat.checkpoint.sharded import is_saved
 from paceline.group import Group, comm_of
 
 _INCOMING = ".incoming-state"
 _STATE_FILE = re.compile(
-    r"(model|pytorch_model|optimizer|scheduler|sampler|dl_state_dict|random_states"
-    r"|custom_checkpoint)(_\d+)?\.(safetensors|bin|pkl)|scaler\.pt"
+    r"(model|pytorch_model(_fsdp)?|optimizer|scheduler|sampler|dl_state_dict|random_states"
+    r"|custom_checkpoint)(_\d+)?(_rank\d+)?\.(safetensors|bin|pkl)|scaler\.pt"
 )
+_SHARDED_PART = re.compile(r"(pytorch_model_fsdp|optimizer|scheduler|custom_checkpoint)_\d+")
 _GRACE_SECONDS = 2.0
 _PAUSE_SECONDS = 0.002
 
@@ -59,6 +62,8 @@ def _bring_in(incoming: Path, target: Path) -> None:
     for old in target.iterdir():
         if not old.is_dir() and (old.name in names or _STATE_FILE.fullmatch(old.name)):
             old.unlink()
+        elif _SHARDED_PART.fullmatch(old.name) and (is_saved(old) or is_torch_folder(old)):
+            commit.remove(old)
     shutil.copytree(incoming, target, copy_function=_hard_link, dirs_exist_ok=True)
     for path in (*(target / one.relative_to(incoming) for one in incoming.rglob("*")), target):
         commit.sync(path)

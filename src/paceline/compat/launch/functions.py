@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from paceline.compat.constants import PrecisionType, member
+from paceline.compat.constants import DistributedType, PrecisionType, member
 from paceline.compat.shim import finder
 from paceline.compat.shim.unsupported import refusal
 from paceline.compat.utils import environment
@@ -51,6 +51,43 @@ def debug_launcher(
     """Call `function(*args)` on several CPU processes."""
     with environment.patch_environment(accelerate_use_cpu="true", accelerate_mixed_precision="no"):
         _run(function, args, processes=num_processes)
+
+
+class PrepareForLaunch:
+    """Wraps a function for `torch.multiprocessing.spawn`, which passes each process its index.
+
+    The caller sets WORLD_SIZE, and MASTER_ADDR and MASTER_PORT. With `debug`, CPU processes meet
+    through the file that ACCELERATE_DEBUG_RDV_FILE names.
+    """
+
+    def __init__(
+        self, launcher: Callable[..., Any], distributed_type: Any = "NO", debug: bool = False
+    ) -> None:
+        self.launcher = launcher
+        self.distributed_type = member(DistributedType, distributed_type, "distributed_type")
+        self.debug = debug
+        if self.distributed_type == DistributedType.XLA:
+            raise refusal("PrepareForLaunch for TPUs")
+
+    def __call__(self, index: int, *args: Any) -> None:
+        variables = {"fork_launched": 1}
+        if self.debug or self.distributed_type.value.startswith("MULTI_"):
+            per_machine = environment.whole_number("NPROC") or 1
+            first = per_machine * (environment.whole_number("NODE_RANK") or 0)
+            variables |= {"local_rank": index, "rank": first + index}
+        with environment.patch_environment(**variables):
+            if self.debug:
+                _meet_through_file(index)
+            self.launcher(*args)
+
+
+def _meet_through_file(rank: int) -> None:
+    import torch.distributed as dist
+
+    size = environment.whole_number("WORLD_SIZE")
+    if size is None or (path := environment.text("ACCELERATE_DEBUG_RDV_FILE")) is None:
+        raise ValueError("debug=True needs the variables WORLD_SIZE and ACCELERATE_DEBUG_RDV_FILE.")
+    dist.init_process_group("gloo", store=dist.FileStore(path, size), rank=rank, world_size=size)
 
 
 def _run(function: Callable[..., Any], args: Sequence[Any], **options: Any) -> None:

@@ -7,14 +7,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from paceline.compat.launch.options import OPTIONS
+from paceline.compat.launch.options import (
+    MODES,
+    OPTIONS,
+    STRATEGIES,
+    Given,
+    refuse_unsupported,
+    unread,
+)
 from paceline.compat.shim.finder import install
 from paceline.compat.utils import environment
 from paceline.launching.job import Job
 from paceline.launching.pods import pod_options, unused_rank_notices
 
-_STRATEGIES = {"use_fsdp": "FSDP", "use_deepspeed": "DEEPSPEED"}
-_SECTION_FLAGS = {"fsdp_config": "use_fsdp", "deepspeed_config": "use_deepspeed"}
 # The launch options for fields of a `Job`.
 _PLACING = {
     "machines": "num_machines",
@@ -23,7 +28,6 @@ _PLACING = {
     "port": "main_process_port",
     "restarts": "max_restarts",
 }
-_FOR_ANY_STRATEGY = "gradient_accumulation_steps"
 _LAUNCHER_VARIABLE = re.compile(
     r"((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_\w+"
 )
@@ -37,14 +41,18 @@ class LaunchPlan:
 
 
 def plan(
-    from_file: dict[str, Any],
-    flags: dict[str, Any],
-    command: Sequence[str],
-    is_module: bool,
-    exact: bool = False,
+    from_file: Given, flags: Given, command: Sequence[str], is_module: bool, exact: bool = False
 ) -> LaunchPlan:
     """Flags win over a pod's variables, and those over the file. Raises ValueError."""
-    chosen, notices = _merge(_in_pod(from_file, flags), flags)
+    written, notices = _undistributed(from_file.values, flags.values)
+    chosen, unused = _merge(_in_pod(written, flags.values), flags.values)
+    spellings = from_file.spellings | flags.spellings
+    refuse_unsupported(chosen, spellings)
+    notices += unused + [
+        f"{spellings[name]}, which has no effect there, here or in Accelerate."
+        for name in chosen
+        if OPTIONS[name].read is unread
+    ]
     machines, total = chosen.get("num_machines", 1), chosen.get("num_processes")
     devices = chosen.get("gpu_ids", "all")
     if total is None and chosen.get("cpu"):
@@ -65,7 +73,7 @@ def plan(
         notices.append("enable_cpu_affinity has no effect: processes are not bound to cores.")
     if (path := chosen.get("deepspeed_config_file")) and not os.path.isfile(path):
         raise ValueError(f"There is no deepspeed_config_file {path!r} in {os.getcwd()}.")
-    connected = machines > 1 or any(chosen.get(flag) for flag in _STRATEGIES)
+    connected = machines > 1 or any(chosen.get(flag) for flag in STRATEGIES)
     several: dict[str, Any] = {}
     if machines > 1:
         several["machines"] = machines
@@ -82,6 +90,28 @@ def plan(
         **several,
     )
     return LaunchPlan(job, variables, notices + unused_rank_notices(chosen.get("num_machines")))
+
+
+def _undistributed(
+    from_file: dict[str, Any], flags: dict[str, Any]
+) -> tuple[dict[str, Any], list[str]]:
+    """`distributed_type: NO` is one process, whatever the file counts, unless a flag says more."""
+    if from_file.get("distributed_type") != "NO" or any(flags.get(mode) for mode in MODES):
+        return from_file, []
+    if flags.get("num_processes", 1) > 1 or flags.get("num_machines", 1) > 1:
+        words = "The flags ask for several processes, and win over the file's distributed_type: NO."
+        return from_file, [f"{words} Accelerate would start one."]
+    counts = ("num_processes", "num_machines")
+    unused = [name for name in counts if from_file.get(name, 1) > 1]
+    sizes = {name for name in from_file if OPTIONS[name].section == "parallelism_config"}
+    unused += ["parallelism_config"] * bool(sizes)
+    notice = (
+        f"The file has distributed_type: NO, so one process starts. Unused: {', '.join(unused)}."
+    )
+    kept = {name: value for name, value in from_file.items() if name not in sizes}
+    return kept | dict.fromkeys(kept.keys() & counts | {"num_processes"}, 1), [notice] * bool(
+        unused
+    )
 
 
 def _in_pod(from_file: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
@@ -107,13 +137,14 @@ def _machine_rank(chosen: dict[str, Any], machines: int) -> int | None:
 
 def _merge(from_file: dict[str, Any], flags: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     from_file = dict(from_file)
-    kind = from_file.pop("distributed_type", "NO")
-    modes = [name for name in ("multi_gpu", *_STRATEGIES) if flags.get(name)]
+    kind = from_file.get("distributed_type", "NO")
+    modes = [name for name in MODES if flags.get(name)]
     if len(modes) > 1 or (flags.get("cpu") and flags.get("multi_gpu")):
         named = " and ".join(f"--{name}" for name in (modes if len(modes) > 1 else ["cpu", *modes]))
         raise ValueError(f"{named} exclude each other. Keep one.")
     if not modes:
-        from_file |= {flag: True for flag, name in _STRATEGIES.items() if name == kind}
+        from_file |= {flag: True for flag, (name, _) in STRATEGIES.items() if name == kind}
+        from_file["multi_gpu"] = kind.startswith("MULTI_") and kind != "MULTI_CPU"
     if kind == "MULTI_CPU":
         from_file["cpu"] = True
     if flags.get("multi_gpu"):
@@ -121,16 +152,14 @@ def _merge(from_file: dict[str, Any], flags: dict[str, Any]) -> tuple[dict[str, 
     if any(OPTIONS[name].section == "parallelism_config" for name in from_file | flags):
         from_file["use_parallelism_config"] = True
     notices = []
-    for section, flag in _SECTION_FLAGS.items():
+    for flag, (strategy, section) in STRATEGIES.items():
         if (from_file | flags).get(flag):
             continue
         names = {name for name, option in OPTIONS.items() if option.section == section}
-        if strays := sorted(names & flags.keys() - {_FOR_ANY_STRATEGY}):
+        if strays := sorted(names & flags.keys()):
             raise ValueError(f"--{strays[0]} has no effect without --{flag}. Add it, or neither.")
-        if names & from_file.keys() - {_FOR_ANY_STRATEGY}:
-            notices.append(
-                f"The file's {section} is not used, as this is no {_STRATEGIES[flag]} job."
-            )
+        if names & from_file.keys():
+            notices.append(f"The file's {section} is not used, as this is no {strategy} job.")
             from_file = {name: value for name, value in from_file.items() if name not in names}
     return from_file | flags, notices
 

@@ -16,6 +16,18 @@ from paceline.compat.shim import names
 
 VERSION = "1.16.0"
 
+# sentence-transformers trains only if the Home-page names Hugging Face. It is that of the API.
+_METADATA = f"""\
+Metadata-Version: 2.1
+Name: accelerate
+Version: {VERSION}
+Summary: Paceline
+Home-page: https://huggingface.co/docs/accelerate
+
+This is Paceline's implementation of the API that the home page documents. It is not Hugging Face's
+package, and Hugging Face neither made nor supports it.
+"""
+
 _SUBMODULES = """
     accelerator big_modeling checkpointing commands commands.accelerate_cli commands.config
     commands.config.config_args commands.config.default commands.env commands.estimate
@@ -99,6 +111,9 @@ class _Finder(metadata.DistributionFinder):
     def exec_module(self, module: ModuleType) -> None:
         if module.__name__ == "accelerate":
             vars(module).update(__version__=VERSION, __file__=names.__file__)
+        if module.__name__ == "accelerate.commands.accelerate_cli":  # The `accelerate` program's.
+            commands = importlib.import_module("paceline.compat.commands")
+            vars(module).update(main=lambda: commands.main(sys.argv[1:]))
 
     def find_distributions(
         self, context: metadata.DistributionFinder.Context | None = None
@@ -126,8 +141,7 @@ class _Served(ModuleType):
 
 class _Distribution(metadata.Distribution):
     def read_text(self, filename: str) -> str | None:
-        facts = f"Metadata-Version: 2.1\nName: accelerate\nVersion: {VERSION}\nSummary: Paceline\n"
-        return facts if filename == "METADATA" else None
+        return _METADATA if filename == "METADATA" else None
 
     def locate_file(self, path: str | os.PathLike[str]) -> Any:
         return Path(__file__).parent / path
