@@ -23,15 +23,18 @@ if __name__ == "__main__":
     child.join()
 """
 LAUNCH = "-m paceline accelerate launch --cpu"
+EXEC = "-m paceline accelerate exec"
 
 
 @pytest.mark.parametrize(
     ("command", "lines"),
     [
         (f"{LAUNCH} --exact --num_processes 2 script.py", ["child True", "script True"] * 2),
-        (f"{LAUNCH} script.py", ["child False", "script False"]),
+        (f"{EXEC} --exact {sys.executable} script.py", ["child True", "script True"]),
+        (f"{EXEC} {sys.executable} script.py", ["child False", "script False"]),
         ("script.py --later", ["child True", "script False"]),
     ],
+    ids=["launch", "exec", "not asked for", "later"],
 )
 def test_exact_is_inherited_and_stays_on(tmp_path, monkeypatch, command, lines):
     monkeypatch.setenv("HF_HOME", str(tmp_path))

@@ -31,6 +31,10 @@ tpu_env: []
 tpu_use_cluster: false
 use_cpu: false
 """
+PDSH = """\
+distributed_type: DEEPSPEED
+deepspeed_config: {deepspeed_multinode_launcher: pdsh, deepspeed_hostfile: hosts}
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -126,6 +130,79 @@ def test_cpu_processes_are_all_started():
 
 
 @pytest.mark.parametrize(
+    ("flags", "text", "processes", "words"),
+    [
+        ("", "num_processes: 8", 1, "one process starts. Unused: num_processes."),
+        ("--cpu", "num_processes: 8", 1, "one process starts"),
+        ("", "num_processes: 8\nnum_machines: 2\nmachine_rank: 1", 1, "num_machines"),
+        ("", "parallelism_config: {parallelism_config_tp_size: 2}", 1, "parallelism_config"),
+        ("", "gpu_ids: 0,1", 1, None),
+        ("--multi_gpu", "num_processes: 8", 8, None),
+        ("--use_fsdp", "num_processes: 8", 8, None),
+        ("--num_processes 2", "num_processes: 8", 2, "Accelerate would start one"),
+    ],
+)
+def test_an_undistributed_file_is_one_process(flags, text, processes, words):
+    found = plan(flags, f"distributed_type: 'NO'\n{text}")
+    assert (found.job.processes, found.job.machines) == (processes, None)
+    assert not any("PARALLELISM" in name for name in found.variables)
+    assert [words in notice for notice in found.notices] == [True] * bool(words)
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "downcast_bf16: 'yes'\ntpu_name: a\ntpu_use_cluster: true\ncommands: [ls]",
+        "fp8_config: {backend: TE, margin: 0, fp8_format: E4M3}",
+        "mpirun_config: {mpirun_hostfile: hosts, mpirun_ccl: 1}",
+        "rdzv_backend: etcd",
+        "megatron_lm_config: {megatron_lm_tp_degree: 2}",
+        "fsdp_config: {fsdp_activation_checkpointing_offload: true}",
+        "deepspeed_config: {gradient_accumulation_steps: 4, deepspeed_config_file: gone.json}",
+    ],
+)
+def test_keys_without_an_effect_change_nothing(lines):
+    found = plan(text=f"distributed_type: MULTI_GPU\nnum_processes: 2\n{lines}")
+    assert (found.job.processes, found.variables) == (2, {})
+
+
+def test_deepspeeds_keys_without_an_effect():
+    found = plan(text=PDSH.replace("}", ", steps_per_print: 5, gradient_accumulation_steps: 4}"))
+    assert found.variables == {
+        "ACCELERATE_USE_DEEPSPEED": "true",
+        "ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "4",
+    }
+    assert ["steps_per_print is 5, which has no effect" in one for one in found.notices] == [True]
+
+
+def test_the_accumulation_flag_wins_over_deepspeeds_key():
+    text = "distributed_type: DEEPSPEED\ndeepspeed_config: {gradient_accumulation_steps: 4}"
+    found = plan("--gradient_accumulation_steps 2", text)
+    assert found.variables["ACCELERATE_GRADIENT_ACCUMULATION_STEPS"] == "2"
+
+
+def test_parallel_sizes_are_passed_on():
+    text = "parallelism_config: {parallelism_config_tp_size: 2, parallelism_config_cp_size: 3}"
+    assert plan("--parallelism_config_sp_size 4", text).variables == {
+        "ACCELERATE_USE_PARALLELISM_CONFIG": "true",
+        "PARALLELISM_CONFIG_TP_SIZE": "2",
+        "PARALLELISM_CONFIG_CP_SIZE": "3",
+        "PARALLELISM_CONFIG_SP_SIZE": "4",
+    }
+    text = "distributed_type: MEGATRON_LM\nmegatron_lm_config: {megatron_lm_tp_degree: 2}"
+    assert plan("--megatron_lm_sequence_parallelism True", text).variables == {
+        "ACCELERATE_USE_MEGATRON_LM": "true",
+        "MEGATRON_LM_TP_DEGREE": "2",
+        "MEGATRON_LM_SEQUENCE_PARALLELISM": "true",
+    }
+
+
+def test_the_scripts_arguments_are_left_alone():
+    job = read_plan(["--", "train.py", "--", "-m", "--cpu"]).job
+    assert (job.script, job.arguments) == ("train.py", ("--", "-m", "--cpu"))
+
+
+@pytest.mark.parametrize(
     ("flags", "text", "words"),
     [
         ("", FSDP_FILE.replace("offload_", "ofload_"), "Did you mean fsdp_offload_params"),
@@ -133,13 +210,18 @@ def test_cpu_processes_are_all_started():
         ("", "num_procesess: 2", "Did you mean num_processes"),
         ("", "num_processes: two", "num_processes is 'two': give a number"),
         ("", "distributed_type: XLA", "does not support"),
-        ("", "megatron_lm_config: {megatron_lm_tp_degree: 2}", "not supported"),
-        ("", "fp8_config: {backend: TE}", "fp8_config.backend is 'TE'"),
+        ("", "megatron_lm_config: {megatron_lm_tp_degre: 2}", "Did you mean megatron_lm_tp_degree"),
+        ("", "deepspeed_config: {gradient_acumulation_steps: 2}", "mean gradient_accumulation_st"),
+        ("--mixed_precision fp8", "fp8_config: {backend: TE}", "yaml: fp8_config.backend is 'TE'"),
+        ("--num_machines 2", PDSH, "deepspeed_multinode_launcher is 'pdsh', which"),
+        ("", "distributed_type: MULTI_CPU\nmpirun_config: {mpirun_hostfile: a}", "not support"),
+        ("", "ipex_config: {ipex: true}", "does not support"),
+        ("--tpu", None, "does not support"),
         ("--num_processes 3", FSDP_FILE, "each machine gets equally many"),
         ("--use_fsdp --use_deepspeed", None, "exclude each other"),
         ("--zero_stage 2", None, "no effect without --use_deepspeed"),
         ("--use_deepspeed --deepspeed_config_file gone.json", None, "no deepspeed_config_file"),
-        ("--parallelism_config_tp_size 2", None, "does not support"),
+        ("--megatron_lm_tp_degree 2", None, "no effect without --use_megatron_lm"),
     ],
 )
 def test_bad_options(flags, text, words):

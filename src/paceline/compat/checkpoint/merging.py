@@ -1,11 +1,13 @@
-"""A sharded model's weights as one file. It needs one process."""
+"""A sharded model's weights as one file."""
 
 import os
 import shutil
+from functools import partial
 from pathlib import Path
 
 import torch
 
+from paceline.checkpoint.agreement import on_main
 from paceline.checkpoint.export import stored_weights
 from paceline.checkpoint.format.reader import Reader
 from paceline.checkpoint.format.torch_folders import TorchReader, is_torch_folder, read_folder
@@ -13,7 +15,7 @@ from paceline.checkpoint.format.weight_files import write_weights
 from paceline.checkpoint.weights import open_checkpoint, weights_in
 from paceline.compat import constants
 from paceline.compat.checkpoint import files, sharded
-from paceline.compat.processes import writes_files
+from paceline.compat.data import loops
 from paceline.tensors.nested import map_tensors
 
 
@@ -25,22 +27,25 @@ def merge_fsdp_weights(
 ) -> None:
     """From a folder such as `pytorch_model_fsdp_0`, Accelerate's or Paceline's.
 
-    In a job, only the main process does it. An optimizer's folder needs safe_serialization=False.
+    In a job, every process calls it. An optimizer's folder needs safe_serialization=False.
     """
     source, target = Path(checkpoint_dir).expanduser(), Path(output_path).expanduser()
     if remove_checkpoint_dir and target.resolve().is_relative_to(source.resolve()):
         raise ValueError(f"{target} would be removed with {source}. Give a folder outside it.")
-    if not writes_files(False):
-        return
+    merge = partial(_merge, source, target, safe_serialization, remove_checkpoint_dir)
+    on_main(loops.together(), "merge_fsdp_weights", merge)
+
+
+def _merge(source: Path, target: Path, is_safe: bool, remove_source: bool) -> None:
     reader = _open(source)
     try:
-        if safe_serialization:
+        if is_safe:
             _write_weights(reader, target)
         else:
             _write_pickle(reader, target)
     finally:
         reader.close()
-    if remove_checkpoint_dir:
+    if remove_source:
         shutil.rmtree(source)
 
 
