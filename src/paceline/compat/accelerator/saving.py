@@ -51,8 +51,9 @@ class Saving(Core):
     ) -> None:
         if os.path.isfile(save_directory):
             raise NotADirectoryError(f"{save_directory} is a file. save_model takes a folder.")
-        weights = self.get_state_dict(model)
-        if weights and writes_files(self.project_configuration.save_on_each_node):
+        is_writer = writes_files(self.project_configuration.save_on_each_node)
+        weights = files.gathered(self.get_state_dict(model), keep=is_writer)
+        if weights and is_writer:
             files.write_model(weights, Path(save_directory), max_shard_size, safe_serialization)
 
     def register_for_checkpointing(self, *objects: Any) -> None:

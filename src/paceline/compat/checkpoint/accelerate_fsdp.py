@@ -79,7 +79,7 @@ class _Adapter:
 
 def load_optimizer(folder: Path, model: nn.Module, optimizer: Any, part: Any) -> None:
     """`part` loads a state whose parameters go by their names in `model`."""
-    own = {parameter: name for name, parameter in model.named_parameters()}
+    own: dict[Any, str] = {parameter: name for name, parameter in model.named_parameters()}
     names = {_plain(key): own[one] for key, one in model.named_parameters(remove_duplicate=False)}
     # A state that came straight from the optimizer numbers them.
     names |= {str(number): own[one] for number, one in enumerate(parameters_of(optimizer))}

@@ -66,8 +66,7 @@ def save(
     obj: Any, f: Any, save_on_each_node: bool = False, safe_serialization: bool = False
 ) -> None:
     """Write `obj` once, or once on each machine. If it holds DTensors, every process calls it."""
-    if holds_shards(obj):
-        obj = _gathered(obj, writes_files(save_on_each_node))
+    obj = gathered(obj, keep=writes_files(save_on_each_node))
     if not writes_files(save_on_each_node):
         return
     if not isinstance(f, str | os.PathLike):
@@ -86,8 +85,10 @@ def holds_shards(state: Any) -> bool:
     return is_dtensor(state)
 
 
-def _gathered(state: Any, keep: bool) -> Any:
-    """With whole tensors for DTensors. A file of one process's shards would look whole."""
+def gathered(state: Any, *, keep: bool) -> Any:
+    """With whole tensors for any DTensors, or with None for them where they are not to be kept."""
+    if not holds_shards(state):
+        return state
     loops.together().barrier("the saving of DTensors, which every process must call")
     wholes: dict[Hashable, Tensor] = {}
 

@@ -41,26 +41,22 @@ def estimate_command(args: argparse.Namespace) -> None:
         print("{:<8}{:>15}{:>13}{:>21}".format(*row))
 
 
-def _empty_model(name: str, library: str, trust_remote_code: bool) -> "nn.Module":
+def _empty_model(name: str, library: str, trust_remote_code: bool) -> Any:
     import torch
 
     module = importlib.import_module(library)
-    model: nn.Module
     if library == "timm":
         with torch.device("meta"):
-            model = module.create_model(f"hf-hub:{name}" if "/" in name else name, pretrained=False)
-        return model
+            return module.create_model(f"hf-hub:{name}" if "/" in name else name, pretrained=False)
     config = module.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
     # The class that was saved, so that the head counts too.
     saved = getattr(module, next(iter(config.architectures or ()), ""), None)
+    own = [kind for kind in getattr(config, "auto_map", {}) if "AutoModelFor" in kind]
     with torch.device("meta"):
-        if saved is not None:
-            model = saved(config)
-        else:
-            own = [kind for kind in getattr(config, "auto_map", {}) if "AutoModelFor" in kind]
-            auto = getattr(module, own[0] if own else "AutoModel")
-            model = auto.from_config(config, trust_remote_code=trust_remote_code)
-    return model
+        if saved is not None and not own:
+            return saved(config)
+        auto = getattr(module, own[0] if own else "AutoModel")
+        return auto.from_config(config, trust_remote_code=trust_remote_code)
 
 
 def _elements(module: "nn.Module", recurse: bool = True) -> int:

@@ -24,4 +24,5 @@ def add_flag(parser: argparse.ArgumentParser, name: str, *short: str, **options:
     options = {"dest": name, **options}
     parser.add_argument(f"--{name}", *short, **options)
     if "_" in name:
-        parser.add_argument(f"--{name.replace('_', '-')}", **options | {"help": argparse.SUPPRESS})
+        options["help"] = argparse.SUPPRESS
+        parser.add_argument(f"--{name.replace('_', '-')}", **options)
