@@ -216,6 +216,8 @@ def test_the_scripts_arguments_are_left_alone():
         ("--num_machines 2", PDSH, "deepspeed_multinode_launcher is 'pdsh', which"),
         ("", "distributed_type: MULTI_CPU\nmpirun_config: {mpirun_hostfile: a}", "not support"),
         ("", "ipex_config: {ipex: true}", "does not support"),
+        ("", "gpu_ids: 0;1", "write all, or the GPUs' numbers"),
+        ("", "", "config.yaml is empty"),
         ("--tpu", None, "does not support"),
         ("--num_processes 3", FSDP_FILE, "each machine gets equally many"),
         ("--use_fsdp --use_deepspeed", None, "exclude each other"),

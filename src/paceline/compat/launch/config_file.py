@@ -103,6 +103,8 @@ def write_basic_config(
 def read(path: str | Path) -> options.Given:
     """Options by their flags' names. Raises ValueError or OSError."""
     document = documents.read(path, default_format="yaml")
+    if not document:
+        raise ValueError(f"{path} is empty. Write the settings into it, or remove it.")
     found = options.Given()
     try:
         for name, spelt, value in _entries(document, ""):

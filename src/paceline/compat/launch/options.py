@@ -1,5 +1,6 @@
 """Accelerate's launch options: one table for its flags, its config files and its variables."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -69,7 +70,11 @@ def sharding(value: Any) -> str:
 
 
 def gpu_ids(value: Any) -> str:
-    return words(value).strip("[]").replace(" ", "")
+    """CUDA takes anything that it cannot read for no GPU at all."""
+    ids = words(value).strip("[]").replace(" ", "")
+    if not re.fullmatch(r"(?i)all|((-1|[0-9]+|(GPU|MIG)-[^,]+)(,|$))*", ids):
+        raise ValueError("write all, or the GPUs' numbers with commas between them")
+    return ids
 
 
 def unread(value: Any) -> Any:
