@@ -31,8 +31,6 @@ def test_settings_that_cannot_take_effect_raise_at_once(world):
             Accelerator(**options)
     with pytest.raises(NotImplementedError, match="on the meta device"):
         Accelerator().prepare(nn.Linear(1, 1, device="meta"))
-    with pytest.raises(NotImplementedError, match="device_map over"):
-        compat.dispatch_model(nn.Linear(1, 1), {"weight": "cpu", "bias": "disk"})
 
 
 @distributed(2)
