@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from paceline._torch.modules import is_persistent
-from paceline.compat.big_models import placement, prefetch, ties
+from paceline.compat.big_models import on_demand, placement, prefetch, ties
 from paceline.compat.big_models.hooks import Arguments, ModelHook, hooks_of
 from paceline.compat.shim.unsupported import refusal
 from paceline.compat.utils.structures import find_device, send_to_device
@@ -70,6 +70,7 @@ class AlignDevicesHook(ModelHook):
     """Sends the inputs to `execution_device`, and with `io_same_device` the output back.
 
     With `offload`, the weights are on the meta device between calls, and come from `weights_map`.
+    One that `weights_map` lacks stays.
     `place_submodules` extends the hook to the weights of the modules inside.
     """
 
@@ -128,13 +129,21 @@ class AlignDevicesHook(ModelHook):
         weights = self.weights_map
         if weights is None:
             weights = {name: one.detach().cpu() for name, one in leaving.items() if not one.is_meta}
-        if missing := [name for name in leaving if name not in weights]:
+        if missing := [name for name in leaving if name not in weights and leaving[name].is_meta]:
             raise ValueError(
                 f"The {type(module).__name__}'s {listed(missing)} cannot be offloaded, as there "
                 "would be no values to bring back. Put them in weights_map."
             )
         self.weights_map = weights
-        self.original_devices = {name: tensor.device for name, tensor in leaving.items()}
+        self.original_devices = {n: tensor.device for n, tensor in leaving.items() if n in weights}
+        module._parameters = watched = on_demand.Parameters(module._parameters)
+        watched.source = self
+
+    def stand_in(self, name: str, empty: Tensor) -> Tensor:
+        if name not in self.original_devices:
+            return empty
+        device = self.execution_device
+        return on_demand.OnDemand.of(empty, lambda: self.read(name).to(device, empty.dtype))
 
     def pre_forward(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Arguments:
         if self.io_same_device:
@@ -159,7 +168,7 @@ class AlignDevicesHook(ModelHook):
 
     def detach_hook(self, module: nn.Module) -> nn.Module:
         """Each weight goes back where it was. One that had no values stays without."""
-        self._empty(module)
+        self.forget(module)
         origins = {name: at for name, at in self.original_devices.items() if at != _META}
         for old, names in self._groups(module):
             if names[0] in origins:
@@ -167,6 +176,12 @@ class AlignDevicesHook(ModelHook):
                 for name in names:
                     placement.put(module, name, new)
         return module
+
+    def forget(self, module: nn.Module) -> None:
+        """Leave the module with plain meta tensors."""
+        self._empty(module)
+        if isinstance(module._parameters, on_demand.Parameters):
+            module._parameters = dict(module._parameters.items())
 
     def read(self, name: str) -> Tensor:
         assert self.weights_map is not None

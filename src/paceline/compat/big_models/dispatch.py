@@ -66,7 +66,7 @@ class _Sources:
             entry = {"weight_name": leaving[0], **self._write(tensor, leaving[0], self._folder)}
             self._on_disk |= dict.fromkeys(leaving, entry)
         else:
-            value = tensor.detach() if source is None else self._given[source]
+            value = tensor.detach().cpu() if source is None else self._given[source]
             self._in_memory |= dict.fromkeys(leaving, value)
 
     def _write(self, tensor: Tensor, name: str, folder: PathLike) -> Any:
@@ -111,8 +111,8 @@ def _plan(
         if name and not (places and (name in device_map or attaching.has_tensors(module))):
             continue
         device = next((place for place in places if place not in away), main)
-        is_away = any(place in away for place in places)
-        leaving = [k for k in own if is_away and alignment.can_offload(model, k, offload_buffers)]
+        leaving = [key for key in own if place_of(key, device_map) in away]
+        leaving = [key for key in leaving if alignment.can_offload(model, key, offload_buffers)]
         plan.append(_Placing(name, module, device, is_whole, own if places else [], leaving))
     return plan
 
@@ -134,13 +134,14 @@ def _place(
                 value = sources.value(source) if source and is_unfilled else None
                 copies[device] = placement.replacement(name, tensor, device, value)
             staying[name] = copies[device]
-        if leaving := [name for name in names if name in away]:
+        # A weight that is tied to one that stays on its device need not leave.
+        for name in away.intersection(names):
+            if (device := torch.device(devices[name])) in copies:
+                staying[name] = copies[device]
+        if leaving := [name for name in names if name in away and name not in staying]:
             alignment.refuse_bitsandbytes(leaving[0], tensor)
-            to_disk = not copies and all(place_of(name, device_map) == "disk" for name in leaving)
-            kept = next(iter(copies.values()), tensor)  # A tied weight takes its memory once.
-            if not (copies or to_disk or kept.is_meta):
-                kept = kept.detach().cpu()
-            sources.offload(kept, names, leaving, to_disk)
+            to_disk = all(place_of(name, device_map) == "disk" for name in leaving)
+            sources.offload(tensor, names, leaving, to_disk)
     return sources.finish(), staying
 
 
@@ -177,12 +178,13 @@ def _add_hooks(
     for one in plan:
         if not (moves_all_inputs or one.tensors) and "." in one.name:
             continue
+        offloads = any(name not in staying for name in one.offloaded)
         # A child of the model has a hook in any case, so that a call of it alone is a pass.
         hook = AlignDevicesHook(
             one.device if moves_all_inputs or one.tensors else None,
-            offload=bool(one.offloaded),
+            offload=offloads,
             io_same_device=not one.name,
-            weights_map=attaching.weights_under(weights, one.name) if one.offloaded else None,
+            weights_map=attaching.weights_under(weights, one.name) if offloads else None,
             offload_buffers=offload_buffers,
             place_submodules=one.is_whole or (one.name in device_map and one.name not in divided),
             skip_keys=skip_keys,
@@ -204,6 +206,8 @@ def _undo_dispatch(model: nn.Module) -> None:
             values[id(old)] = old, placement.replacement(path, old, "cpu", value)
         restored[path] = values[id(old)][1]
     for module in model.modules():
+        if (offloading := alignment.offloading_hook(module)) is not None:
+            offloading.forget(module)
         others = [one for one in hooks.hooks_of(module) if not isinstance(one, AlignDevicesHook)]
         if len(others) < len(hooks.hooks_of(module)):
             vars(module)["_hf_hook"] = hooks.SequentialHook(*others)

@@ -195,7 +195,7 @@ class OffloadedWeightsLoader(Mapping[str, Tensor]):
         return iter(dict.fromkeys([*self.index, *self.state_dict]))
 
     def __len__(self) -> int:
-        return len(self.all_keys)
+        return len({*self.index, *self.state_dict})
 
     def __contains__(self, key: object) -> bool:
         return key in self.state_dict or key in self.index

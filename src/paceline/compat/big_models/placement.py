@@ -74,7 +74,7 @@ def slot_of(module: nn.Module, name: str) -> tuple[dict[str, Any], str]:
 
 def tensor_at(module: nn.Module, name: str) -> Tensor:
     holder, key = slot_of(module, name)
-    tensor: Tensor = holder[key]
+    tensor: Tensor = dict.__getitem__(holder, key)  # Never what `on_demand` puts in its place.
     return tensor
 
 

@@ -43,10 +43,11 @@ class _Unplaced:
         return found
 
     def largest_layer(self, without: str) -> int:
-        for part in self.parts.items():
-            if part[0] not in self._largest:
-                size, _ = sizes.get_max_layer_size([part], self._by_name, self._no_split)
-                self._largest[part[0]] = size
+        """As in Accelerate, a tensor that a split module held is no layer."""
+        for name, part in self.parts.items():
+            if name not in self._largest:
+                size, _ = sizes.get_max_layer_size([(name, part)], self._by_name, self._no_split)
+                self._largest[name] = size if isinstance(part, nn.Module) or "." not in name else 0
         return max((self._largest[name] for name in self.parts if name != without), default=0)
 
     def split(self, name: str) -> bool:

@@ -98,7 +98,7 @@ class Pass:
     def _expect(self) -> list[_Turn]:
         last = _orders.get(self._root)
         turns = []
-        for module in self._root.modules() if last is None else (one() for one in last):
+        for module in (one() for one in last) if last else self._root.modules():
             fetcher = None if module is None else self._find(module)
             if module is not None and fetcher and (size := fetcher.bytes_ahead(module)):
                 turns.append(_Turn(module, fetcher, size))
