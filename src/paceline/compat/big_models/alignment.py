@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from paceline._torch.modules import is_persistent
 from paceline.compat.big_models import on_demand, placement, prefetch, ties
-from paceline.compat.big_models.hooks import Arguments, ModelHook, hooks_of
+from paceline.compat.big_models.hooks import Arguments, CpuOffload, ModelHook, hooks_of
 from paceline.compat.shim.unsupported import refusal
 from paceline.compat.utils.structures import find_device, send_to_device
 from paceline.tensors.device import to_device
@@ -146,7 +147,7 @@ class AlignDevicesHook(ModelHook):
         return on_demand.OnDemand.of(empty, lambda: self.read(name).to(device, empty.dtype))
 
     def pre_forward(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Arguments:
-        if self.io_same_device:
+        if self.io_same_device and (args or kwargs):  # diffusers also calls it in mid-forward.
             self.input_device = find_device([args, kwargs])
         if self.execution_device is not None:
             args = _sent(args, self.execution_device, None)
@@ -228,7 +229,10 @@ class AlignDevicesHook(ModelHook):
                 continue  # Something has put values there, as `to_empty` or an assignment does.
             name = names[0]
             value = to_device(fetched[name], device) if name in fetched else self.read(name)
-            filled |= dict.fromkeys(names, placement.replacement(name, old, device, value))
+            new = placement.replacement(name, old, device, value)
+            if new.requires_grad and torch.is_grad_enabled():
+                new.register_post_accumulate_grad_hook(_warn_of_lost_gradient)
+            filled |= dict.fromkeys(names, new)
         for name, new in filled.items():  # Only now, so that an error leaves none behind.
             self._emptied[name] = placement.tensor_at(module, name)
             placement.put(module, name, new)
@@ -246,6 +250,14 @@ class AlignDevicesHook(ModelHook):
         for name, empty in self._emptied.items():
             placement.put(module, name, empty)
         self._emptied, self._users = {}, 0
+
+
+def _warn_of_lost_gradient(weight: Tensor) -> None:
+    warnings.warn(
+        "An offloaded weight got a gradient, which is dropped with it: such weights do not train. "
+        "Freeze them with requires_grad_(False), or shard the model with FSDP instead.",
+        stacklevel=1,
+    )
 
 
 def _exact(device: Any) -> torch.device:
@@ -271,6 +283,15 @@ def _sent(value: Any, device: Any, skip_keys: str | list[str] | None) -> Any:
 def offloading_hook(module: nn.Module) -> AlignDevicesHook | None:
     hooks = (hook for hook in hooks_of(module) if isinstance(hook, AlignDevicesHook))
     return next((hook for hook in hooks if hook.offload), None)
+
+
+def is_spread(model: nn.Module) -> bool:
+    """Whether hooks offload its weights, or run it on several devices. Then nothing may move it."""
+    hooks = [hook for module in model.modules() for hook in hooks_of(module)]
+    aligning = [hook for hook in hooks if isinstance(hook, AlignDevicesHook)]
+    devices = {_exact(one.execution_device) for one in aligning if one.execution_device is not None}
+    offloads = any(hook.offload for hook in aligning)
+    return offloads or len(devices) > 1 or any(isinstance(hook, CpuOffload) for hook in hooks)
 
 
 def has_offloaded_params(module: nn.Module) -> bool:

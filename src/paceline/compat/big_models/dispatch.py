@@ -110,6 +110,8 @@ def _plan(
         places = [place for place in places if place is not None]
         if name and not (places and (name in device_map or attaching.has_tensors(module))):
             continue
+        if name and not own and type(module).forward is nn.Module.forward:
+            continue  # A ModuleList is never called.
         device = next((place for place in places if place not in away), main)
         leaving = [key for key in own if place_of(key, device_map) in away]
         leaving = [key for key in leaving if alignment.can_offload(model, key, offload_buffers)]
@@ -189,7 +191,10 @@ def _add_hooks(
             place_submodules=one.is_whole or (one.name in device_map and one.name not in divided),
             skip_keys=skip_keys,
         )
-        hooks.add_hook_to_module(one.module, hook, append=True)
+        others = hooks.hooks_of(one.module)
+        hooks.add_hook_to_module(one.module, hook)
+        if others:  # They come second, and so find the weights and inputs in place.
+            vars(one.module)["_hf_hook"] = hooks.SequentialHook(hook, *others)
     for _, names in sources.groups:  # Each hook has made meta tensors of its own.
         empty = [name for name in names if placement.tensor_at(model, name).is_meta]
         for name in empty[1:]:

@@ -164,9 +164,12 @@ def _load(
         is_kept = dtype == torch.float16 and any(f".{key}." in f".{stored}." for key in in_float32)
         wanted = torch.float32 if is_kept else dtype
         wanted = wanted if wanted is not None and old.is_floating_point() else old.dtype
+        kept = {n: _device(old, place_of(n, device_map or {})) for n in names if n not in on_disk}
+        if kept and not copies_to_folder:  # `dispatch_model` follows, and must find them tied.
+            kept = dict.fromkeys(names, next(iter(kept.values())))
         made: dict[Any, Tensor] = {}
         for name in names:
-            place = "meta" if name in on_disk else _device(old, place_of(name, device_map or {}))
+            place = kept.get(name, "meta")
             if place not in made:
                 made[place] = _filled(name, old, place, value, wanted)
             if made[place] is not old:

@@ -17,7 +17,8 @@ _QUESTIONS |= {"is_floating_point", "is_complex", "is_contiguous", "nelement", "
 
 
 class Source(Protocol):
-    def stand_in(self, name: str, empty: Tensor) -> Tensor: ...
+    def stand_in(self, name: str, empty: Tensor) -> Tensor:
+        """An `OnDemand` for a weight that it offloads, and otherwise `empty`."""
 
 
 class OnDemand(Tensor):
