@@ -15,6 +15,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from paceline import compat
+from paceline.compat.big_models.alignment import is_spread
 
 ACCELERATOR = torch.accelerator.current_accelerator(True)
 MAIN = "cpu" if ACCELERATOR is None else 0
@@ -205,6 +206,9 @@ def test_tied_weights_stay_tied(tmp_path, first):
         assert model.layers[3].weight is model.layers[0].weight
         saved = compat.get_state_dict_offloaded_model(model)
         assert saved["layers.0.weight"].data_ptr() == saved["layers.3.weight"].data_ptr()
+    compat.remove_hook_from_submodules(model)
+    assert model.layers[3].weight is model.layers[0].weight
+    assert not is_empty(model)
 
 
 class Reaching(nn.Module):
@@ -317,6 +321,12 @@ def test_gradients_pass_through_and_a_lost_one_warns():
         compat.cpu_offload(Chain(), MAIN)(inputs[0]).square().sum().backward()
     Chain()(inputs[1]).square().sum().backward()
     assert_close(inputs[0].grad, inputs[1].grad)
+
+
+def test_is_spread_tells_what_must_not_be_moved():
+    assert is_spread(compat.cpu_offload(Chain(), MAIN))
+    assert is_spread(compat.cpu_offload_with_hook(Chain(), MAIN)[0])
+    assert not is_spread(compat.dispatch_model(Chain(), {"": MAIN}, force_hooks=True))
 
 
 def test_one_model_makes_room_for_the_next():

@@ -223,7 +223,7 @@ class AlignDevicesHook(ModelHook):
         running = prefetch.current_pass()
         is_expected = running is not None and device == _exact(self.execution_device)
         fetched = running.take(module, self) if running and is_expected else {}
-        filled = {}
+        filled: dict[str, Tensor] = {}
         for old, names in self._groups(module):
             if not old.is_meta:
                 continue  # Something has put values there, as `to_empty` or an assignment does.

@@ -3,7 +3,7 @@
 import os
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +36,11 @@ def check_device_map(model: nn.Module, device_map: DeviceMap) -> None:
             "no effect. See model.named_modules() for the names.",
             stacklevel=2,
         )
-    if missing := [name for name in weights if place_of(name, device_map) is None]:
+    check_places(weights, device_map)
+
+
+def check_places(names: Iterable[str], device_map: DeviceMap) -> None:
+    if missing := [name for name in names if place_of(name, device_map) is None]:
         raise ValueError(
             f"The device_map has no place for {listed(missing)}. Name each of them or a module "
             'around it. The key "" stands for the whole model.'

@@ -218,6 +218,7 @@ def _undo_dispatch(model: nn.Module) -> None:
             vars(module)["_hf_hook"] = hooks.SequentialHook(*others)
             if not others:
                 hooks.remove_hook_from_module(module)
+    hooks.remove_guards(model)
     for path, tensor in restored.items():
         placement.put(model, path, tensor)
 
@@ -262,7 +263,8 @@ def dispatch_model(
             _add_hooks(model, plan, device_map, sources, offload_buffers, skip_keys)
             for name in hooks.GUARDED_MOVES:
                 guarded = functools.partial(_guarded_move, model, name)
-                vars(model)[name] = functools.update_wrapper(guarded, getattr(model, name))
+                functools.update_wrapper(guarded, getattr(model, name))
+                vars(model).setdefault(name, guarded)
         else:
             for name, tensor in _place(model, plan, device_map, sources)[1].items():
                 placement.put(model, name, tensor)

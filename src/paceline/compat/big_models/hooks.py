@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from paceline.compat.big_models import prefetch
+from paceline.compat.big_models import prefetch, ties
 from paceline.compat.utils.memory import clear_device_cache
 from paceline.compat.utils.structures import send_to_device
 
@@ -125,6 +125,7 @@ def add_hook_to_module(module: nn.Module, hook: ModelHook, append: bool = False)
 
 
 def remove_hook_from_module(module: nn.Module, recurse: bool = False) -> nn.Module:
+    tied = ties.find_tied_parameters(module) if recurse else []
     for part in module.modules() if recurse else [module]:
         own = vars(part)
         if "_hf_hook" not in own:
@@ -134,9 +135,17 @@ def remove_hook_from_module(module: nn.Module, recurse: bool = False) -> nn.Modu
         forward = own["forward"] = own.pop("_old_forward")
         if getattr(forward, "__func__", None) is type(part).forward:
             del own["forward"]  # An fx.GraphModule changes its class's when it recompiles.
-        for name in GUARDED_MOVES:
-            own.pop(name, None)
+        remove_guards(part)
+    # Each hook has brought back a tensor of its own.
+    parted = (names for names in tied if len({id(module.get_parameter(n)) for n in names}) > 1)
+    ties.retie_parameters(module, parted)
     return module
+
+
+def remove_guards(module: nn.Module) -> None:
+    for name in GUARDED_MOVES:
+        if isinstance(vars(module).get(name), functools.partial):
+            del vars(module)[name]
 
 
 def remove_hook_from_submodules(module: nn.Module) -> nn.Module:

@@ -14,7 +14,7 @@ from paceline.compat.big_models import alignment, offloaded, placement, ties
 from paceline.compat.big_models.device_maps import (
     DeviceMap,
     Memory,
-    check_device_map,
+    check_places,
     get_balanced_memory,
     place_of,
 )
@@ -44,7 +44,7 @@ def _weight_files(path: Path) -> list[Path]:
     if path.suffix != ".json":
         return [path]
     index = json.loads(path.read_text())
-    shards = index.get("weight_map", index) if isinstance(index, dict) else {"": None}
+    shards: Any = index.get("weight_map", index) if isinstance(index, dict) else {"": None}
     if not all(
         isinstance(name, str) and (path.parent / name).is_file() for name in shards.values()
     ):
@@ -144,7 +144,7 @@ def _load(
     weights = _open(checkpoint)
     matched = _match(model, weights, checkpoint, strict)
     if device_map is not None:
-        check_device_map(model, device_map)
+        check_places((name for _, names, _ in matched for name in names), device_map)
     on_disk = {
         name
         for tensor, names, _ in matched

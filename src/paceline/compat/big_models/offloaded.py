@@ -58,7 +58,7 @@ def _mapped(path: PathLike, start: int, dtype: torch.dtype, shape: list[int]) ->
     if start == end:
         return torch.empty(shape, dtype=dtype, device="cpu")
     storage = torch.UntypedStorage.from_file(os.fspath(path), False, end)[start:end]
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(shape)
 
 
 def _replace_file(path: Path, contents: bytes | memoryview) -> None:

@@ -15,6 +15,7 @@ import diffusers
 import peft
 import torch
 import transformers
+from torchao import quantization
 
 DEVICE = torch.accelerator.current_accelerator(True)
 MAIN = "cpu" if DEVICE is None else 0
@@ -111,6 +112,22 @@ def loaded_by_hand():
     return round_trip(model, plain)
 
 
+def quantized():
+    plain, _ = saved(transformers.LlamaConfig(**SMALL))
+    quantization.quantize_(plain, quantization.Int8WeightOnlyConfig())
+    model = accelerate.cpu_offload(copy.deepcopy(plain), MAIN)
+    return [(logits(model), logits(plain)), (model.lm_head.weight.is_meta, True)]
+
+
+@torch.no_grad()
+def compiled():
+    plain = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(3)))
+    model = accelerate.disk_offload(copy.deepcopy(plain), new_folder(), MAIN)
+    fast, inputs = torch.compile(model, backend="eager"), torch.randn(2, 4)
+    pairs = [(fast(inputs), plain(inputs)) for _ in range(2)]
+    return [*pairs, (model[0].weight.is_meta, True)]
+
+
 def with_adapter(model):
     config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
     torch.manual_seed(1)
@@ -200,7 +217,7 @@ def diffusion_model_by_device_map():
 
 CASES = (
     *(llama_in_shards, another_dtype, experts, tied, encoder_and_decoder, loaded_by_hand),
-    *(adapter_loaded_and_merged, adapter_trained),
+    *(quantized, compiled, adapter_loaded_and_merged, adapter_trained),
     *(pipeline_offloaded, diffusion_model_by_device_map),
 )
 
