@@ -16,8 +16,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from paceline.compat.backends.fsdp_plugin import FullyShardedDataParallelPlugin
+from paceline.compat.backends.models import is_split
 from paceline.compat.data import loops
 from paceline.compat.exact.steps import ExactSteps
+from paceline.compat.state import AcceleratorState
 from paceline.compat.utils import operations
 
 # TRL's trainers whose loss gathers only to pool figures. Alone, each would pool one batch.
@@ -34,6 +37,19 @@ def building_trainer(frame: FrameType | None) -> Any:
     return found if isinstance(found, kind) else None
 
 
+def save_all_shards(trainer: Any, state: AcceleratorState) -> None:
+    """On a tensor axis. Unless it sees FSDP, a trainer saves the main process's part alone."""
+    config = state.parallelism_config
+    is_ours = config is not None and not config.dp_shard_enabled and not is_split(trainer.model)
+    if is_ours and state.fsdp_plugin is None:  # It shards over one process, and so nothing.
+        state.fsdp_plugin = FullyShardedDataParallelPlugin(2, state_dict_type="FULL_STATE_DICT")
+
+
+def _wrap(trainer: Any, name: str, around: Callable[..., Any]) -> None:
+    original = getattr(trainer, name)
+    setattr(trainer, name, functools.wraps(original)(functools.partial(around, original)))
+
+
 class TrainerSteps:
     """Without `exact`, it only keeps the dummy batches of `even_batches=False` out."""
 
@@ -43,17 +59,17 @@ class TrainerSteps:
         self._coming: deque[tuple[loops.Loop, loops.Turn]] = deque()
         self._divisor: float = 1
         self._loss: Any = 0
-        self._wrap("get_batch_samples", self._get_batch_samples)
-        self._wrap("training_step", self._training_step)
-        self._wrap("floating_point_ops", self._floating_point_ops)
+        _wrap(trainer, "get_batch_samples", self._get_batch_samples)
+        _wrap(trainer, "training_step", self._training_step)
+        _wrap(trainer, "floating_point_ops", self._floating_point_ops)
         if exact is None:
             return
         exact.is_driven = True
-        self._wrap("evaluation_loop", self._evaluation_loop)
-        self._wrap("_get_train_sampler", self._get_train_sampler)
+        _wrap(trainer, "evaluation_loop", self._evaluation_loop)
+        _wrap(trainer, "_get_train_sampler", self._get_train_sampler)
         owner = next(kind for kind in type(trainer).__mro__ if "compute_loss" in vars(kind))
         if owner.__name__ in _POOLING and owner.__module__.startswith("trl."):
-            self._wrap("compute_loss", self._compute_loss)
+            _wrap(trainer, "compute_loss", self._compute_loss)
         if hasattr(trainer.args, "num_generations") and loops.world().is_main:
             warnings.warn(
                 f"exact=True: {type(trainer).__name__} generates for a whole step at once on each "
@@ -61,10 +77,6 @@ class TrainerSteps:
                 "see Paceline's examples/grpo.py.",
                 stacklevel=1,
             )
-
-    def _wrap(self, name: str, around: Callable[..., Any]) -> None:
-        original = getattr(self._trainer, name)
-        setattr(self._trainer, name, functools.wraps(original)(functools.partial(around, original)))
 
     def _get_batch_samples(
         self, original: Any, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any

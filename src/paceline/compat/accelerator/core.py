@@ -37,7 +37,7 @@ from paceline.compat.settings import (
 from paceline.compat.shim.finder import is_exact
 from paceline.compat.shim.unsupported import refusal
 from paceline.compat.state import AcceleratorState, GradientState
-from paceline.compat.trainers import TrainerSteps, building_trainer
+from paceline.compat.trainers import TrainerSteps, building_trainer, save_all_shards
 from paceline.compat.utils import environment
 from paceline.compat.utils.memory import release_memory
 from paceline.group import comm_of
@@ -130,6 +130,8 @@ class Core(Processes):
             ExactSteps(comm_of(grid.data if grid else loops.world())) if is_exact() else None
         )
         trainer = building_trainer(sys._getframe())
+        if trainer is not None and grid is not None:
+            save_all_shards(trainer, self.state)
         if trainer is not None and (self._exact or not self.even_batches):
             TrainerSteps(trainer, self._exact)
         self._forget()

@@ -199,22 +199,29 @@ def grouped(strategy):
 
 def split_layers(strategy):
     """On two processes, which get the same batches. `strategy` says who splits the model."""
-    set_seed(0)
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "vocab_size": 50}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_attention_heads=2))
-    layout = {"parallelism_config": accelerate.ParallelismConfig(tp_size=2)} if strategy else {}
-    args = arguments(f"split{strategy}", "", **layout)
-    if strategy == "transformers":
-        model.save_pretrained(OUT / "unsplit")
-        args.distributed_state.wait_for_everyone()
-        split = transformers.distributed.DistributedConfig(tp_size=2)
-        model = type(model).from_pretrained(OUT / "unsplit", distributed_config=split)
-    trainer = Trainer(model, args, None, sentences(22), sentences(7))
-    trainer.train()
-    trainer.save_model(folder := f"{args.output_dir}/final")
-    args.distributed_state.wait_for_everyone()
+
+    def trainer():
+        set_seed(0)
+        sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
+        config = transformers.LlamaConfig(**sizes, vocab_size=50, num_attention_heads=2)
+        model = transformers.LlamaForCausalLM(config)
+        layout = {"parallelism_config": accelerate.ParallelismConfig(tp_size=2)} if strategy else {}
+        args = arguments(f"split{strategy}", "", save_steps=3, **layout)
+        if strategy == "transformers":  # Trainer cannot resume such a model.
+            args.save_strategy = "no"
+            model.save_pretrained(OUT / "unsplit")
+            args.distributed_state.wait_for_everyone()
+            split = transformers.distributed.DistributedConfig(tp_size=2)
+            model = type(model).from_pretrained(OUT / "unsplit", distributed_config=split)
+        return Trainer(model, args, None, sentences(22), sentences(7))
+
+    (last := trainer()).train()
+    if strategy != "transformers":
+        (last := trainer()).train(resume_from_checkpoint=f"{last.args.output_dir}/checkpoint-3")
+    last.save_model(folder := f"{last.args.output_dir}/final")
+    last.accelerator.wait_for_everyone()
     saved = safetensors.torch.load_file(f"{folder}/model.safetensors")
-    return history(trainer) | {"saved": saved, "evaluation": trainer.evaluate()["eval_loss"]}
+    return history(last) | {"saved": saved, "evaluation": last.evaluate()["eval_loss"]}
 
 
 def embeddings(strategy):
