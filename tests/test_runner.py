@@ -272,6 +272,7 @@ class Tunable(Runner.Settings):
     log_every: int = 1
     lr: float = 0.1
     heat: float = 1.0
+    sizes: tuple[int, ...] = (1, 2)
     note: str = dataclasses.field(default="", compare=False)
 
 
@@ -356,8 +357,49 @@ def test_a_released_folder_is_compared_by_its_log(tmp_path):
     Released(Tunable(folder=tmp_path)).fit()
     with pytest.raises(ValueError, match=r"lr=0\.1, now 0\.01"):
         Tuned(Tunable(folder=tmp_path, epochs=2, lr=0.01)).fit()
+    with pytest.raises(ValueError, match=r"sizes=.*1, 2.*, now \[1, 3\]"):
+        Tuned(Tunable(folder=tmp_path, sizes=(1, 3))).fit()
     Tuned(Tunable(folder=tmp_path, epochs=2, lr=0.01, skip=["lr"])).fit()
     assert rates(tmp_path)[3:] == [0.01] * 3
+
+
+@pytest.mark.filterwarnings("error")
+def test_schedulers_that_are_built_from_changed_settings_follow_them(tmp_path):
+    class Own(Tuned):
+        def __init__(self, settings):
+            super().__init__(settings)
+            self.decay = lr_scheduler.LambdaLR(self.adam, lambda at: 1 - at / settings.max_steps)
+            self.plateau = lr_scheduler.ReduceLROnPlateau(self.adam, factor=settings.heat / 2)
+
+    Own(Tunable(folder=tmp_path, max_steps=2)).fit()
+    Own(Tunable(folder=tmp_path, max_steps=4)).fit()
+    (runner := Own(Tunable(folder=tmp_path, max_steps=5, heat=0.2, skip=["heat"]))).fit()
+    assert (rates(tmp_path)[2:], runner.plateau.factor) == (pytest.approx([0.05, 0.025, 0.02]), 0.1)
+
+
+def test_a_best_checkpoint_from_before_a_change_loads(tmp_path):
+    class Worsening(Tuned):
+        def evaluate(self):
+            return {"loss": -self.heat}
+
+    (first := Worsening(Tunable(folder=tmp_path, best="loss"))).fit()
+    expected = first.engines["net"].weights()
+    del first
+    changes = {"epochs": 2, "batches_per_step": 5, "skip": ["batches_per_step"]}
+    (runner := Worsening(Tunable(folder=tmp_path, best="loss", **changes))).fit()
+    assert runner.load_best() == 2
+    torch.testing.assert_close(runner.engines["net"].weights(), expected)
+
+
+def test_a_meta_model_that_no_rule_fills_resumes(tmp_path):
+    class Gated(Regression):
+        def __init__(self, settings, device):
+            super().__init__(settings)
+            self.net.gate = nn.Parameter(torch.ones(2, device=device), requires_grad=False)
+
+    Gated(settings(tmp_path), "cpu").fit()
+    (runner := Gated(settings(tmp_path, epochs=2), "meta")).fit()
+    assert runner.net.gate.tolist() == [1, 1]
 
 
 def test_a_skip_that_stays_in_the_settings_applies_once(tmp_path):

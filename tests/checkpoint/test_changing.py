@@ -307,3 +307,25 @@ def test_added_groups_must_be_the_scripts_too(alone, tmp_path):
 def test_every_process_must_skip_the_same(world, tmp_path):
     with pytest.raises(ValueError, match=r"skip=\[\], and process 1 skip=\['net'\]"):
         Script().start(world, tmp_path).load(*["net"] * world.rank)
+
+
+def test_what_an_optimizer_counts_in_its_groups_is_no_setting(alone, tmp_path):
+    class Counting(torch.optim.Optimizer):
+        def __init__(self, parameters, lr, decay):
+            super().__init__(parameters, {"lr": lr, "decay": decay, "k": 0})
+
+        def step(self):
+            [group] = self.param_groups
+            group.update(k=group["k"] + 1, step=group.get("step", 0) + 1)
+
+    for lr, decay in (0.1, 0.5), (0.2, 0.6):
+        optimizer = Counting((model := nn.Linear(1, 1)).parameters(), lr, decay)
+        engine = paceline.Engine(alone, model, optimizer)
+        checkpoints = paceline.Checkpoints(alone, tmp_path, {"engine": engine})
+        step = checkpoints.load(skip=["engine.settings"]) or 0
+        engine.backward(lambda batch, model=model: model(batch).sum(), [torch.ones(1, 1)])
+        engine.step()
+        checkpoints.save(step + 1)
+        checkpoints.wait()
+        del checkpoints
+    assert optimizer.param_groups[0].items() >= {"lr": 0.2, "decay": 0.6, "k": 2, "step": 2}.items()

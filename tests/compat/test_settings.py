@@ -4,7 +4,6 @@ import pickle
 
 import pytest
 import torch
-from torch import nn
 
 from paceline import compat
 from paceline.compat import Accelerator, AcceleratorState, PartialState

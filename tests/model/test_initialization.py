@@ -141,3 +141,37 @@ def test_what_no_rule_fills_is_named_and_the_model_stays_unfilled(world):
     assert all(map(lambda a, b: a is b, held, model.parameters()))
     engine.init_weights(lambda module: hasattr(module, "gate") and module.gate.fill_(1))
     assert engine.weights().get("1.gate", torch.ones(4)).tolist() == [1] * 4
+
+
+@distributed(1)
+def test_a_function_changes_only_what_it_writes(world):
+    def rule(module):
+        if isinstance(module, nn.Linear) and module.bias is not None:
+            module.bias.fill_(7)
+
+    got, plain = initialized(world, DDP(), rule), initialized(world, DDP())
+    assert got["attention.out_proj.bias"].unique() == 7  # Its parent's own rule clears it.
+    assert_same(got["blocks.0.down.weight"], plain["blocks.0.down.weight"], 0)
+
+
+@distributed(1)
+def test_a_parametrized_weight_needs_a_function(world):
+    def build():
+        return nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))
+
+    def rule(module):
+        for parameter in module.parameters(recurse=False):
+            parameter.fill_(1)
+
+    with pytest.raises(ValueError, match=r"Nothing gives values to parametrizations\.weight"):
+        initialized(world, DDP(), build=build)
+    assert initialized(world, DDP(), rule, build=build)["parametrizations.weight.original1"].all()
+
+
+@distributed(1)
+def test_a_frozen_weight_that_a_load_has_missed_is_named(world, tmp_path):
+    save_file({"bias": torch.ones(2)}, tmp_path / "some.safetensors")
+    engine = Engine(world, nn.Linear(2, 2, device="meta").requires_grad_(False))
+    engine.load_weights(tmp_path / "some.safetensors", strict=False)
+    with pytest.warns(UserWarning, match="lack weight, which are frozen"):
+        engine.init_weights()

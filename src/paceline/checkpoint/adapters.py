@@ -6,6 +6,7 @@ import os
 import re
 import tempfile
 import warnings
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -27,6 +28,7 @@ from paceline.tensors.sharded import ShardedValue
 T = TypeVar("T")
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_OLD = ".original_module."
 _PREFIX = "base_model.model."  # Before the base model's keys, in peft's models and files.
 
 
@@ -105,7 +107,7 @@ class Adapter:
         for key, inner in self._within(stored).items():
             if self._owner(inner) == self._adapter:
                 inner = re.sub(self._marks(), _unmarked, inner)
-            elif key not in trained or ".original_module." in inner:
+            elif key not in trained or _OLD in inner:
                 continue
             found[inner] = stored[key]
         left_out = self._within(self._reader.notes("frozen").get(self._name, {})).values()
@@ -144,13 +146,15 @@ class Adapter:
                 f"The run's model is not the {self._noted['class']} that its configuration builds: "
                 f"they differ in {listed(others, str)}. Export the adapter, and merge it with peft."
             )
+        # A module that was trained in full replaces its original, which may be a new head's.
+        records = {key: one for key, one in records.items() if _OLD not in key}
         try:
             check_frozen(lone_comm(), "export", records, state, set())
         except ValueError as error:
             raise ValueError(f"{self._reader.folder} does not fit {base}. {error}") from None
         for key, one in tensors.items():
             self._reader.fill(one, ShardedValue.of(state[key]).shards)
-        return model.merge_and_unload()
+        return _merged(model)
 
     def _rebuilt(self, base: Path | None, dtype: torch.dtype) -> Any:
         try:
@@ -198,6 +202,19 @@ def _unmarked(found: re.Match[str]) -> str:
     if found["kind"] == "modules_to_save":
         return found["rest"]
     return f".{found['kind']}{'' if found['kind'] == 'lora_magnitude_vector' else found['rest']}"
+
+
+def _merged(model: Any) -> Any:
+    """An adapter on one of two tied layers makes them differ."""
+    uses = Counter(id(one) for _, one in model.named_parameters(remove_duplicate=False))
+    for layer in [one.base_layer for one in model.modules() if "base_layer" in one._modules]:
+        if uses[id(getattr(layer, "weight", None))] > 1:
+            layer.weight = nn.Parameter(layer.weight.clone())
+    merged = model.merge_and_unload()
+    first, last = merged.get_input_embeddings(), merged.get_output_embeddings()
+    if last is not None and last.weight is not first.weight:
+        merged.config.tie_word_embeddings = False
+    return merged
 
 
 def write_model(model: Any, folder: Path, max_bytes: int) -> None:

@@ -197,8 +197,8 @@ class Engine:
     def init_weights(self, fn: Callable[[nn.Module], object] | None = None) -> None:
         """Give first values to whatever is still unfilled in a model from the meta device.
 
-        `fn(module)` fills a module in place, as for `Module.apply`. What it leaves, and all without
-        it, comes from transformers' own rule or `reset_parameters()`. Every process calls it.
+        They come from transformers' own rule or `reset_parameters()`, and then from `fn(module)`,
+        which writes in place as for `Module.apply`. Every process calls it.
         """
         if fn is not None and not callable(fn):
             raise TypeError(

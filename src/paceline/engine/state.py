@@ -8,7 +8,7 @@ from paceline.engine.settings import Settings, saved_updates
 from paceline.engine.step import TrainStep
 from paceline.engine.step_work import StepWork
 from paceline.engine.thawing import Thawing
-from paceline.optim.state import hyperparameters, regrouped
+from paceline.optim.state import hyperparameters, progress_of, regrouped
 from paceline.optim.update import LossScale
 from paceline.parallel.backend import Backend
 from paceline.parallel.bitwise import platform_state, warn_of_other_platform
@@ -94,11 +94,11 @@ class EngineState:
         self.settings.keep(state["settings"]["kept"], saved_updates(state))
         states = []
         for optimizer, saved in zip(self.backend.optimizers, state["optimizers"], strict=True):
-            groups = [
-                {key: value for key, value in stored.items() if key not in hyperparameters(stored)}
-                | hyperparameters(own)
-                for stored, own in zip(saved["param_groups"], optimizer.param_groups, strict=True)
-            ]
+            groups = []
+            for stored, own in zip(saved["param_groups"], optimizer.param_groups, strict=True):
+                settings = hyperparameters(stored).keys() - progress_of(optimizer, own, stored)
+                kept = {key: value for key, value in stored.items() if key not in settings}
+                groups.append(hyperparameters(own) | kept)
             states.append(saved | {"param_groups": groups})
         self.backend.state.load_optimizer_states(states)
 

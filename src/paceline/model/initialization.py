@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from torch import nn
 from paceline._torch.compile import plain_key
 from paceline._torch.modules import own_reset
 from paceline.group import Communicator
+from paceline.group.late_checks import user_level
 from paceline.model.meta_init import transformers_rule
 from paceline.model.stand_ins import Entry, StandIn, Workspace
 from paceline.tensors.nested import listed
@@ -39,7 +41,7 @@ def initialize(
     model: nn.Module, shards: ModelShards, unfilled: Collection[str], fn: Rule | None, seed: int
 ) -> None:
     """Children first, as `Module.apply` goes. Each module's draws depend on its name alone."""
-    workspace, seen = Workspace(shards.world), set[Entry]()
+    workspace = Workspace(shards.world)
     with _standing_in(model, shards, set(unfilled), workspace) as slots, Generators() as generators:
         wanted = [
             slot for own in slots.values() for slot in own if not slot.stand_in.entry.is_whole
@@ -49,27 +51,34 @@ def initialize(
             for key in (s.key.split(".") for s in wanted)
             for end in range(len(key))
         }
-        for name, module, rule, adapters in _children_first(model, "", None, {}, set()):
-            if plain_key(name) not in above:
-                continue
-            own = [slot.stand_in.entry for slot in slots[module]]
-            # A tied weight keeps what its first module gave it, as in transformers.
-            tied = [one for one in own if one in seen and one.takes_writes and one.is_whole]
-            seen.update(own)
+        visits = [
+            one for one in _children_first(model, "", None, {}, set()) if plain_key(one[0]) in above
+        ]
+        # As if the model were built, and then given `apply(fn)`.
+        for given in (None, fn) if fn else (None,):
+            seen: set[Entry] = set()
+            for name, module, rule, adapters in visits:
+                own = [slot.stand_in.entry for slot in slots[module]]
+                # A tied weight keeps what its first module gave it, as in transformers.
+                tied = [one for one in own if one in seen and one.takes_writes and one.is_whole]
+                seen.update(own)
+                draws = derive_seed(seed, plain_key(name), *["fn"] * (given is not None))
 
-            def run(*rules: Rule | None, module: nn.Module = module, name: str = name) -> None:
-                generators.seed(derive_seed(seed, plain_key(name)))
-                for one in filter(None, rules):
-                    one(module)
-                _take_assigned(slots[module])
-                workspace.store()
+                def run(
+                    *rules: Rule | None, module: nn.Module = module, draws: int = draws
+                ) -> None:
+                    generators.seed(draws)
+                    for one in filter(None, rules):
+                        one(module)
+                    _take_assigned(slots[module])
+                    workspace.store()
 
-            with _protected(tied):
-                adapt = functools.partial(_as_peft_does, adapters)
-                run(*[rule or _reset] * (fn is None), adapt, fn)
-                # A rule may count on what the constructor would have done.
-                if (rule or fn) and not all(entry.is_whole for entry in own):
-                    run(_reset, rule, adapt, fn)
+                with _protected(tied):
+                    adapt = functools.partial(_as_peft_does, adapters)
+                    run(None if given else rule or _reset, adapt, given)
+                    # A rule may count on what the constructor would have done.
+                    if rule and not given and not all(entry.is_whole for entry in own):
+                        run(_reset, rule, adapt)
         _take_assigned([slot for own in slots.values() for slot in own])
         workspace.store()
     if lacking := [slot.key for slot in wanted if not slot.stand_in.entry.is_whole]:
@@ -77,6 +86,18 @@ def initialize(
             f"Nothing gives values to {listed(lacking, str)}, and what a constructor computes is "
             "lost on the meta device. Fill them in their module's reset_parameters(), or pass "
             "init_weights a function of a module that does."
+        )
+
+
+def warn_of_frozen(model: nn.Module, unfilled: Collection[str]) -> None:
+    """After a load, a frozen weight that is left over has most likely been missed by it."""
+    frozen = (plain_key(name) for name, one in model.named_parameters() if not one.requires_grad)
+    # peft keeps a new head's first values beside the copy that trains.
+    if keys := [key for key in frozen if key in unfilled and ".original_module." not in key]:
+        warnings.warn(
+            f"The loaded weights lack {listed(keys, str)}, which are frozen and now get random "
+            "values. If the file has them under other names, see what load_weights returns.",
+            stacklevel=user_level(),
         )
 
 

@@ -1,7 +1,8 @@
 """A model built on the meta device: giving it memory, and not running it until it has values."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -36,6 +37,15 @@ class MetaInit:
             hook = functools.partial(_refuse, self.keys)
             for module in owners | {self._model}:
                 self._hooks.append(module.register_forward_pre_hook(hook, prepend=True))
+
+    @contextlib.contextmanager
+    def being_filled(self) -> Iterator[None]:
+        """A rule may run a module, as reading a parametrized weight does."""
+        keys, self.keys[:] = list(self.keys), []
+        try:
+            yield
+        finally:
+            self.keys[:] = keys
 
     def check(self) -> None:
         _refuse(self.keys)

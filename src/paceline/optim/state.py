@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from itertools import chain
 from typing import Any
@@ -14,6 +15,7 @@ Named = Mapping[str, Tensor]  # The parameters, as the optimizer has them.
 Target = Callable[[Tensor, str, Any], Any]  # Of a parameter, and a key and value of its state.
 
 # These say how a step is computed on this machine, not what it computes.
+_OF_SCHEDULERS = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr")
 _IMPLEMENTATION = ("fused", "foreach", "capturable")
 
 
@@ -63,6 +65,14 @@ def hyperparameters(group: Mapping[str, Any]) -> dict[str, Any]:
     """A group's settings, without its members and those for this machine."""
     others = ("params", "param_names", *_IMPLEMENTATION)
     return {name: value for name, value in group.items() if name not in others}
+
+
+def progress_of(optimizer: Optimizer, own: Mapping[str, Any], saved: Mapping[str, Any]) -> set[str]:
+    """Of a group's keys, those in which the optimizer counts, as Prodigy's `k` and `d`."""
+    kinds = (kind for kind in type(optimizer).__mro__ if "__init__" in vars(kind))
+    arguments = {name for kind in kinds for name in inspect.signature(kind.__init__).parameters}
+    defaults = optimizer.defaults.keys() - arguments - {"lr"}
+    return {key for key in saved if key in defaults or key not in (*own, *_OF_SCHEDULERS)}
 
 
 def check_kept_state(groups: list[dict[str, Any]], saved: dict[str, Any]) -> None:

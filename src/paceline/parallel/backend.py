@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from paceline.group import Communicator, Grid, Group, comm_of
 from paceline.model.compile import check_compilable, compile_blocks
 from paceline.model.float8 import convert_to_float8
-from paceline.model.initialization import ModelShards, initialize
+from paceline.model.initialization import ModelShards, initialize, warn_of_frozen
 from paceline.model.placement import place
 from paceline.model.precision import FLOAT8, Precision, autocast
 from paceline.optim import gradients, step
@@ -120,8 +120,11 @@ class Backend:
             return
         targets = state.model_state()
         shards = ModelShards(targets, state.meta_init.dtypes, world)
-        with world.tracked("init_weights"):
-            initialize(self.model, shards, state.unfilled(), fn, seed)
+        unfilled = state.unfilled()
+        if world.rank == 0 and len(unfilled) < len(state.meta_init.dtypes):
+            warn_of_frozen(self.model, unfilled)
+        with world.tracked("init_weights"), state.meta_init.being_filled():
+            initialize(self.model, shards, unfilled, fn, seed)
         state.load_model_state(targets)
         state.meta_init.filled()
 

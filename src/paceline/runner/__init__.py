@@ -77,6 +77,7 @@ class Runner:
     _steps: Steps[Any] | None = None
     _chosen: dict[str, Any]  # The settings that they were built with.
     _history: History | None = None
+    _has_weights = False
     _counted = False  # Whether the script has used `count_steps` to set itself up.
 
     def __init__(self, settings: Settings, world: Group | paceline.Grid | None = None) -> None:
@@ -139,6 +140,7 @@ class Runner:
         if (loader := self.eval_loader if loader is None else loader) is None:
             raise ValueError("There is nothing to evaluate on. Assign self.eval_loader.")
         self._prepare()
+        self._init_weights()
         with contextlib.ExitStack() as stack:
             for model in (each for each in vars(self).values() if isinstance(each, nn.Module)):
                 for module in model.modules():
@@ -194,7 +196,12 @@ class Runner:
     def load_best(self) -> int:
         """Restore the best checkpoint, and return its step. Every process calls it."""
         self._prepare()
-        if (step := self._best.load()) is None:
+        try:
+            step = self._best.load()
+        except ValueError:  # It may be older than a change of the step's size or the schedule.
+            optimizers = [f"{name}.optimizer" for name in self.engines]
+            step = self._best.load(skip=["_steps.settings", *optimizers])
+        if step is None:
             raise ValueError(f"{self.settings.folder} has no best checkpoint. Set best, and fit().")
         return step
 
@@ -204,9 +211,16 @@ class Runner:
         changes.check()
         self._values.keeps_changed = bool(changes.earlier)
         self._checkpoints.load(skip=changes.to_skip())
+        self._init_weights()
         history.watch(self.settings.best, self.settings.best_is)
         changes.check_steps_are_left(self._train_steps().state_dict(), history)
         changes.record(history)
+
+    def _init_weights(self) -> None:
+        """Of models from the meta device. As late as can be, since a checkpoint may have them."""
+        for engine in () if self._has_weights else self.engines.values():
+            engine.init_weights()
+        self._has_weights = True
 
     def _loop(self, history: History, evaluates: bool) -> None:
         settings = self.settings
@@ -258,6 +272,8 @@ class Runner:
             state |= {"_steps": steps, "_history": history}
             self._values = history.values = Values(vars(self), self.world)
             folder, only = self.settings.folder, self.settings.trainable_only
+            if only:  # A load needs the frozen ones in place.
+                self._init_weights()
             self._checkpoints, self._best = (
                 Checkpoints(self.world, folder / name, state, keep=keep, trainable_only=only)
                 for name, keep in (("checkpoints", self.settings.keep), ("best", 1))
@@ -280,12 +296,15 @@ class Runner:
                 state[name] = each.to(self.world.device) if isinstance(each, nn.Module) else each
         optimizers = optimizers_by_model(registered, models, schedulers)
         self.engines, self._trained, self._setups = {}, [], {}
+        for name, each in state.items():
+            if isinstance(each, ReduceLROnPlateau):
+                self._setups[name] = repr(plain(each.state_dict()))
         for name, own in optimizers.items():
             stepped = [each for each in schedulers if each.optimizer in own]
             groups = [group | {"params": None} for each in own for group in each.param_groups]
-            self._setups[name] = repr(plain([groups, [each.state_dict() for each in stepped]]))
+            setup = [groups, [each.state_dict() for each in stepped]]
+            self._setups[f"{name}.settings"] = repr(plain(setup))
             self.engines[name] = self.make_engine(models[name], own, stepped)
-            self.engines[name].init_weights()
             self._trained += [(self.engines[name], own)] if own else []
         return state | self.engines
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any
 
-from paceline import Checkpoints, Group
+from paceline import Checkpoints, Group, tracking
 
 from .history import History
 
@@ -25,7 +25,7 @@ class Changes:
     """Every process builds it.
 
     Args:
-        setups: each engine's optimizers and schedulers as the script has built them, as text.
+        setups: optimizers and schedulers as the script has built them, as text, by their `skip`.
         counted: whether the script has built anything from the run's length.
 
     Attributes:
@@ -66,16 +66,19 @@ class Changes:
         skip = [one for one in asked if not (hasattr(self._settings, one) or one in saved.skipped)]
         if "batches_per_step" in asked or "_steps.settings" in asked:
             skip.append("_steps.settings")
-        may_matter = any(
-            name not in _TAKE_EFFECT or (name in _LIMITS and self._counted) for name in self.earlier
-        )
+        is_longer = any(name in _LIMITS for name in self.earlier)
+        is_other = any(name not in _TAKE_EFFECT for name in self.earlier)
         for name, setup in self._setups.items():
             # Where nothing has changed, the saved rates stay, with what the run has done to them.
             if name in saved.setups and saved.setups[name] != setup:
-                is_changed = bool(self.earlier) or f"{name}.settings" in asked
-            else:  # A function cannot be compared, and the first release recorded nothing.
-                is_changed = may_matter and (name not in saved.setups or "'lr_lambdas'" in setup)
-            skip += [f"{name}.settings"] * is_changed
+                is_changed = bool(self.earlier) or name in asked
+            elif "'lr_lambdas'" in setup:  # A function cannot be compared.
+                is_changed = is_other or is_longer
+            else:  # The first release recorded nothing.
+                is_changed = name not in saved.setups and (
+                    is_other or (is_longer and self._counted)
+                )
+            skip += [name] * is_changed
         return skip
 
     def check_steps_are_left(self, position: dict[str, Any], history: History) -> None:
@@ -96,7 +99,7 @@ class Changes:
         """Note the settings that are now in force."""
         skipped = {one.partition(".")[0] for one in self.to_skip()}
         for name, setup in self._setups.items():
-            if name not in self._saved.setups or name in skipped:
+            if name not in self._saved.setups or name.partition(".")[0] in skipped:
                 history.setups[name] = setup
         history.settings, history.skipped = self._now, list(self._settings.skip)
 
@@ -107,17 +110,22 @@ class Changes:
 
 
 def _logged(world: Group, settings: Any) -> dict[str, Any]:
-    """The first release's checkpoints have no settings, but its log has the simple ones."""
+    """The first release's checkpoints have no settings, so these are the changes from its log."""
+    now: dict[str, Any] = {}
+
+    class Noting(tracking.Sink):
+        def log(self, values: Any, step: int) -> None:
+            """There are none."""
+
+        def log_hyperparameters(self, values: Any) -> None:
+            now.update(values)
+
+    with tracking.Tracker(world, Noting()) as tracker:
+        tracker.log_hyperparameters(settings)
     path = settings.folder / "log.hyperparameters.json"
-    logged = json.loads(path.read_text()) if world.is_main and path.exists() else {}
-    simple = int | float | str | None
-    return world.broadcast(
-        {
-            name: one
-            for name, one in logged.items()
-            if isinstance(getattr(settings, name, ...), simple)
-        }
-    )
+    then = json.loads(path.read_text()) if world.is_main and path.exists() else {}
+    changed = [name for name in then if name in now and str(then[name]) != str(now[name])]
+    return world.broadcast({name.partition(".")[0]: then[name] for name in changed})
 
 
 def limits(settings: dict[str, Any]) -> tuple[float, float]:

@@ -24,7 +24,7 @@ class History:
     since_best: int = 0
     watched: tuple[str | None, str] | None = None
     settings: dict[str, Any] = field(default_factory=dict)
-    setups: dict[str, str] = field(default_factory=dict)  # Each engine's optimizers, as built.
+    setups: dict[str, str] = field(default_factory=dict)  # As `Changes` takes them.
     skipped: list[str] = field(default_factory=list)
     values: "Values | None" = None
 
@@ -107,7 +107,7 @@ class Values:
         return {
             name: value
             for name, value in self._attributes.items()
-            if _is_value(value) and name != "_counted"
+            if _is_value(value) and name not in ("_counted", "_has_weights")
         }
 
 

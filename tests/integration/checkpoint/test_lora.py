@@ -24,11 +24,11 @@ ADAPTERS = {
 }
 
 
-def make_base(folder, seed=0):
+def make_base(folder, seed=0, **options):
     from transformers import LlamaConfig, LlamaForCausalLM
 
     torch.manual_seed(seed)
-    sizes = {"hidden_size": 16, "intermediate_size": 24, "vocab_size": 40}
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "vocab_size": 40} | options
     config = LlamaConfig(**sizes, num_hidden_layers=2, num_attention_heads=2, attention_bias=True)
     LlamaForCausalLM(config).save_pretrained(folder)
     return folder
@@ -133,3 +133,50 @@ def test_mistakes_are_explained(tmp_path, capsys):
         assert export(list(map(str, [folder, *arguments]))) == 1
         assert message in capsys.readouterr().err
     assert not out.exists()
+
+
+@pytest.mark.filterwarnings("error:The loaded weights lack")
+@pytest.mark.parametrize(
+    ("head", "is_tied", "options"),
+    [
+        ("CausalLM", True, {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        ("CausalLM", True, {"modules_to_save": ["embed_tokens"]}),
+        ("CausalLM", False, {"modules_to_save": ["lm_head"]}),
+        ("CausalLM", True, {"target_modules": ["q_proj", "lm_head"]}),
+        ("CausalLM", True, {"target_modules": ["q_proj", "embed_tokens"]}),
+        ("SequenceClassification", False, {"task_type": "SEQ_CLS"}),
+    ],
+)
+def test_from_a_meta_base_inside_a_wrapper_to_merged_weights(tmp_path, head, is_tied, options):
+    def check(world):
+        import transformers
+        from peft import LoraConfig, get_peft_model
+
+        kind = getattr(transformers, f"LlamaFor{head}")
+        base = make_base(tmp_path / "base", tie_word_embeddings=is_tied, pad_token_id=0)
+        with torch.device("meta"):
+            empty = kind(transformers.AutoConfig.from_pretrained(base))
+            model = get_peft_model(
+                empty, LoraConfig(r=2, **{"target_modules": ["q_proj"]} | options)
+            )
+        wrapper = torch.nn.ModuleDict({"policy": model})
+        optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.5)
+        engine = paceline.Engine(world, wrapper, optimizer)
+        engine.load_weights(base, strict=False)
+        engine.init_weights()
+        if head == "CausalLM":
+            assert_computes_as(model, pretrained(base))
+        state = {"engine": engine}
+        checkpoints = paceline.Checkpoints(world, tmp_path / "run", state, trainable_only=True)
+        for rows in TOKENS[:3]:
+            engine.backward(lambda rows: model(rows).logits.logsumexp(-1).mean(), [rows])
+            engine.step()
+        checkpoints.save(0)
+        checkpoints.wait()
+        if head == "CausalLM":
+            with model.disable_adapter():
+                assert_computes_as(model, pretrained(base))
+        merged = exported(tmp_path / "run", tmp_path / "merged", "--merge", "--base", base)
+        assert_computes_as(kind.from_pretrained(merged), model)
+
+    run(1, check)

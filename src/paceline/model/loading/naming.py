@@ -29,7 +29,8 @@ def sources_by_key(
     """What is stored for each of `keys` that has anything, and the stored keys left over."""
     sources = {key: stored[key] for key in keys if key in stored}
     left = {key: value for key, value in stored.items() if key not in sources}
-    adapters = "|".join(map(re.escape, getattr(model, "peft_config", ())))
+    names = {name for part in model.modules() for name in vars(part).get("peft_config", ())}
+    adapters = "|".join(map(re.escape, sorted(names)))
     # peft adds the adapter's name to its own keys, and "base_layer" to those that it adapts.
     marks = re.compile(rf"\.(base_layer|modules_to_save|{adapters})(?=\.|$)" if adapters else "$^")
     wanted = {marks.sub("", key): key for key in reversed(keys) if key not in sources}
@@ -40,6 +41,11 @@ def sources_by_key(
         within = {key.removeprefix(prefix): wanted[key] for key in wanted if key.startswith(prefix)}
         renamed, left = _as_transformers_loads(inner, within, left)
         sources |= {within[key]: value for key, value in renamed.items()}
+    if adapters and not any(re.search(rf"(?<!_save)\.({adapters})(\.|$)", key) for key in sources):
+        # A base model's file. Beside each module that it trains in full, peft keeps the original.
+        copies = rf"\.modules_to_save\.({adapters})(?=\.)"
+        originals = {re.sub(copies, ".original_module", key): one for key, one in sources.items()}
+        sources = {key: originals[key] for key in keys if key in originals} | sources
     caches = {plain_key(key) for key, _ in model.named_buffers(remove_duplicate=False)} - set(keys)
     return sources, [key for key in left if key not in caches]
 
