@@ -66,8 +66,8 @@ import importlib.metadata, os, sys, sitecustomize
 from accelerate.commands.accelerate_cli import main
 facts = importlib.metadata.metadata("accelerate")
 print(facts["Summary"], "huggingface" in facts["Home-page"], sitecustomize.MARK)
-sys.argv = ["accelerate", "config", "default", "--config_file", "job.yaml"]
-sys.exit(main() + 7)
+sys.argv = ["accelerate", "config"]
+sys.exit(main() + 5)
 """
 
 
@@ -83,6 +83,5 @@ def test_exec_serves_every_python_below_it_and_keeps_the_users_sitecustomize(tmp
         text=True,
         timeout=60,
     )
-    assert (done.returncode, done.stdout) == (7, "Paceline True mine\nWrote job.yaml\n"), (
-        done.stderr
-    )
+    assert (done.returncode, done.stdout) == (7, "Paceline True mine\n"), done.stderr
+    assert "Run `paceline accelerate config default`" in done.stderr

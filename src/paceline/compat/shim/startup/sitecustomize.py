@@ -14,8 +14,8 @@ def _install() -> None:
 
 
 def _run_hidden() -> None:
-    others = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
-    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
+    later = sys.path[sys.path.index(os.path.dirname(__file__)) + 1 :]
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", later)
     if spec is not None and spec.loader is not None:
         sys.modules["sitecustomize"] = module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
