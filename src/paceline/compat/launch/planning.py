@@ -101,17 +101,12 @@ def _undistributed(
     if flags.get("num_processes", 1) > 1 or flags.get("num_machines", 1) > 1:
         words = "The flags ask for several processes, and win over the file's distributed_type: NO."
         return from_file, [f"{words} Accelerate would start one."]
-    counts = ("num_processes", "num_machines")
-    unused = [name for name in counts if from_file.get(name, 1) > 1]
-    sizes = {name for name in from_file if OPTIONS[name].section == "parallelism_config"}
-    unused += ["parallelism_config"] * bool(sizes)
-    notice = (
-        f"The file has distributed_type: NO, so one process starts. Unused: {', '.join(unused)}."
-    )
-    kept = {name: value for name, value in from_file.items() if name not in sizes}
-    return kept | dict.fromkeys(kept.keys() & counts | {"num_processes"}, 1), [notice] * bool(
-        unused
-    )
+    counts = [name for name in ("num_processes", "num_machines") if from_file.get(name, 1) > 1]
+    sizes = [name for name in from_file if OPTIONS[name].section == "parallelism_config"]
+    kept = {name: value for name, value in from_file.items() if name not in (*counts, *sizes)}
+    unused = ", ".join(counts + (["parallelism_config"] if sizes else []))
+    notice = f"The file has distributed_type: NO, so one process starts. Unused: {unused}."
+    return kept | {"num_processes": 1}, [notice] if unused else []
 
 
 def _in_pod(from_file: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
