@@ -36,10 +36,10 @@ def launch_command_parser(subparsers: Any = None) -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("training_script", nargs=argparse.REMAINDER, action=_Command, help=argparse.SUPPRESS)
+    add("command", nargs=argparse.REMAINDER, action=_Command, help=argparse.SUPPRESS)
     add("-m", "--module", action="store_true", help="run a module, as `python -m` does")
     add("--exact", action="store_true", help="get the same result on any number of processes")
-    add_flag(parser, "config_file", metavar="FILE", help="default: Accelerate's own")
+    add("--config_file", "--config-file", metavar="FILE", help="default: Accelerate's own")
     for name, option in _FLAGS.items():
         kind: dict[str, Any] = {"metavar": "VALUE"}
         if option.read is options.switch:
