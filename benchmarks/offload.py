@@ -1,10 +1,11 @@
 """Generating with gpt2 offloaded to disk, on Paceline and on Accelerate itself.
 
-    python benchmarks/offload.py [--rounds 5] [--tokens 32] [--cold]
+    python benchmarks/offload.py [--starts 3] [--rounds 8] [--tokens 8] [--cold]
 
-Each round starts one new process for each library, and they take turns at going first. The ratios
-are Paceline's figure divided by Accelerate's in the same round. `--cold` drops the checkpoint from
-the page cache before every token, as if the model did not fit into memory (Linux only).
+Each library has a process of its own, and they take turns at generating, so that both meet the same
+load. A ratio is Paceline's figure divided by Accelerate's: the time of one round, or the peak memory
+of one start. `--cold` drops the checkpoint from the page cache before every token, as if the model
+did not fit into memory (Linux only).
 """
 
 import argparse
@@ -17,7 +18,7 @@ import sys
 import time
 from pathlib import Path
 
-LIBRARIES = ("paceline", "accelerate")
+TIME, MEMORY = "ms a token", "peak MB"
 
 
 def forget(path):
@@ -25,7 +26,8 @@ def forget(path):
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def measure(library, folder, tokens, cold):
+def serve(library, folder, tokens, cold):
+    """Generates once for each line of input."""
     if library == "paceline":
         import paceline.compat
 
@@ -40,52 +42,68 @@ def measure(library, folder, tokens, cold):
     if cold:
         model.register_forward_pre_hook(lambda *_: forget(Path(folder, "model.safetensors")))
 
-    def generate(count):
-        prompt = torch.arange(100, 116)[None]
-        lengths = {"min_new_tokens": count, "max_new_tokens": count}
-        mask = torch.ones_like(prompt)
-        return model.generate(prompt, attention_mask=mask, pad_token_id=0, **lengths)
-
-    generate(2)
-    began = time.perf_counter()
-    text = generate(tokens)
-    seconds = time.perf_counter() - began
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    megabytes = peak / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
-    return {"ms a token": 1000 * seconds / tokens, "peak MB": megabytes, "text": text.tolist()}
+    prompt = torch.arange(100, 116)[None]
+    options = {"min_new_tokens": tokens, "max_new_tokens": tokens, "pad_token_id": 0}
+    for _ in sys.stdin:
+        began = time.perf_counter()
+        text = model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
+        milliseconds = 1000 * (time.perf_counter() - began) / tokens
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        megabytes = peak / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+        print(
+            json.dumps({TIME: milliseconds, MEMORY: megabytes, "text": text.tolist()}), flush=True
+        )
 
 
-def compare(rounds):
+def ask(process):
+    print(file=process.stdin, flush=True)
+    return json.loads(next(line for line in process.stdout if line.startswith("{")))
+
+
+def one_start(folder, rounds):
+    """Both libraries' figures for each round. A first round warms up."""
+    command = [sys.executable, __file__, *sys.argv[1:], "--one"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with (
+        subprocess.Popen([*command, "paceline", folder], **pipes) as ours,
+        subprocess.Popen([*command, "accelerate", folder], **pipes) as theirs,
+    ):
+        found = []
+        for number in range(rounds + 1):
+            order = -1 if number % 2 else 1
+            found.append([ask(process) for process in (ours, theirs)[::order]][::order])
+    assert all(a["text"] == b["text"] for a, b in found), "They generate different tokens."
+    return found[1:]
+
+
+def report(figure, pairs):
+    medians = [statistics.median(pair[side][figure] for pair in pairs) for side in (0, 1)]
+    ratios = [ours[figure] / theirs[figure] for ours, theirs in pairs]
+    print(
+        f"{figure}: Paceline {medians[0]:.1f}, Accelerate {medians[1]:.1f}, ratio "
+        f"{statistics.median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})"
+    )
+
+
+def compare(starts, rounds):
     from huggingface_hub import snapshot_download
 
-    folder = snapshot_download(
-        "openai-community/gpt2", allow_patterns=["config.json", "model.safetensors"]
-    )
-    found = {library: [] for library in LIBRARIES}
-    for number in range(rounds):
-        for library in LIBRARIES[:: -1 if number % 2 else 1]:
-            command = [sys.executable, __file__, *sys.argv[1:], "--one", library, folder]
-            done = subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=900)
-            found[library].append(json.loads(done.stdout.splitlines()[-1]))
-    ours, theirs = found.values()
-    assert all(one["text"] == theirs[0]["text"] for one in ours), "They generate different tokens."
-    for figure in ("ms a token", "peak MB"):
-        medians = [statistics.median(one[figure] for one in runs) for runs in (ours, theirs)]
-        ratios = [a[figure] / b[figure] for a, b in zip(ours, theirs, strict=True)]
-        print(
-            f"{figure}: Paceline {medians[0]:.1f}, Accelerate {medians[1]:.1f}, ratio "
-            f"{statistics.median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})"
-        )
+    files = ["config.json", "model.safetensors"]
+    folder = snapshot_download("openai-community/gpt2", allow_patterns=files)
+    found = [one_start(folder, rounds) for _ in range(starts)]
+    report(TIME, [pair for pairs in found for pair in pairs])
+    report(MEMORY, [pairs[-1] for pairs in found])
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--tokens", type=int, default=32)
+    parser.add_argument("--starts", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--tokens", type=int, default=8)
     parser.add_argument("--cold", action="store_true")
     parser.add_argument("--one", nargs=2, help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.one:
-        print(json.dumps(measure(*options.one, options.tokens, options.cold)))
+    given = parser.parse_args()
+    if given.one:
+        serve(*given.one, given.tokens, given.cold)
     else:
-        compare(options.rounds)
+        compare(given.starts, given.rounds)
