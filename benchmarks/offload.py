@@ -3,9 +3,9 @@
     python benchmarks/offload.py [--starts 3] [--rounds 8] [--tokens 8] [--cold]
 
 Each library has a process of its own, and they take turns at generating, so that both meet the same
-load. A ratio is Paceline's figure divided by Accelerate's: the time of one round, or the peak memory
-of one start. `--cold` drops the checkpoint from the page cache before every token, as if the model
-did not fit into memory (Linux only).
+load. A ratio is Paceline's figure divided by Accelerate's: the time of one round, or the peak
+memory of one start. `--cold` drops the checkpoint from the page cache before every token, as if the
+model did not fit into memory (Linux only).
 """
 
 import argparse

@@ -148,8 +148,7 @@ def remove_guards(module: nn.Module) -> None:
             del vars(module)[name]
 
 
-def remove_hook_from_submodules(module: nn.Module) -> nn.Module:
-    return remove_hook_from_module(module, recurse=True)
+remove_hook_from_submodules = functools.partial(remove_hook_from_module, recurse=True)
 
 
 class CpuOffload(ModelHook):
