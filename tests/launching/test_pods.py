@@ -22,7 +22,8 @@ def job_of(monkeypatch, tmp_path):
 
     def job_of(command, flags, variables):
         jobs = []
-        monkeypatch.setattr(command, "run_job", jobs.append)
+        for home in ("paceline.cli.launch", "paceline.compat.commands.launch"):
+            monkeypatch.setattr(f"{home}.run_job", jobs.append)
         words = ["launch"] if command is accelerate else []
         with patched(HF_HOME=str(tmp_path), **variables):
             command.main([*words, *flags.split(), "-m", "train"])

@@ -165,6 +165,11 @@ class LocalShardState(BackendState):
         self._by_local = {part.local: part for part in parts.values()}
         self.targets = {one: partial(_target, self._by_local, one) for one in self.optimizers}
 
+    def with_optimizer(self, optimizer: Optimizer) -> "LocalShardState":
+        """For one that the back end has not been given."""
+        plain = BackendState(self.model, [optimizer], self.world)
+        return LocalShardState(plain, self.parts, self._holders)
+
     def shapes(self) -> list[tuple[int, ...]]:
         return [tuple(self.parts.get(p, p).shape) for p in self.model.parameters()]
 

@@ -12,10 +12,12 @@ from torch import nn
 
 from paceline._torch.modules import IncompatibleKeys
 from paceline.compat import constants
+from paceline.compat.backends.reduction import reduction_of
 from paceline.compat.checkpoint import accelerate_fsdp, sharded
 from paceline.compat.utils.inspection import is_peft_model
 from paceline.optim.optimizers import parameters_of
 from paceline.optim.state import load_named_state, named_state, plan_state
+from paceline.parallel.state import LocalShardState
 
 Folder = str | os.PathLike[str]
 
@@ -50,6 +52,47 @@ class _Moments:
         load_named_state(self._named, self._optimizer, state)
 
 
+class _SlicedWeights:
+    def __init__(self, state: LocalShardState) -> None:
+        self.state_dict, self.load_state_dict = state.model_state, state.load_model_state
+
+    def _plan_load(self, saved: dict[str, Any]) -> dict[str, Any]:
+        return self.state_dict()
+
+
+class _SlicedMoments:
+    def __init__(self, state: LocalShardState, optimizer: Any) -> None:
+        self._state = state.with_optimizer(getattr(optimizer, "optimizer", optimizer))
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._state.optimizer_states()[0]
+
+    def _plan_load(self, saved: dict[str, Any]) -> dict[str, Any]:
+        return self._state.plan_optimizer_states([saved])[0]
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._state.load_optimizer_states([state])
+
+
+def _slices_of(model: nn.Module) -> LocalShardState | None:
+    """Under Megatron, a plain tensor may be a part of a larger one."""
+    state = (reduction := reduction_of(model)) and reduction.backend.state
+    return state if isinstance(state, LocalShardState) else None
+
+
+def _weights(model: nn.Module, adapter_only: bool) -> Any:
+    state = _slices_of(model)
+    return _Weights(model, adapter_only) if state is None else _SlicedWeights(state)
+
+
+def _moments(models: nn.ModuleList, optimizer: Any) -> Any:
+    stepped = set(parameters_of(optimizer))
+    for model in models:
+        if (state := _slices_of(model)) and not stepped.isdisjoint(model.parameters()):
+            return _SlicedMoments(state, optimizer)
+    return _Moments(models, optimizer)
+
+
 def save_fsdp_model(
     fsdp_plugin: Any,
     accelerator: Any,
@@ -60,7 +103,7 @@ def save_fsdp_model(
     use_dcp: bool = True,
 ) -> None:
     folder = Path(output_dir, f"{constants.FSDP_MODEL_NAME}_{model_index}")
-    sharded.save(folder, "model", _Weights(model, adapter_only))
+    sharded.save(folder, "model", _weights(model, adapter_only))
 
 
 def load_fsdp_model(
@@ -74,7 +117,7 @@ def load_fsdp_model(
 ) -> IncompatibleKeys:
     folder = Path(input_dir, f"{constants.FSDP_MODEL_NAME}_{model_index}")
     if sharded.is_saved(folder):
-        sharded.load(folder, "model", _Weights(model, adapter_only))
+        sharded.load(folder, "model", _weights(model, adapter_only))
     else:
         accelerate_fsdp.load_model(folder, model)
     return IncompatibleKeys([], [])  # Any difference has raised.
@@ -90,7 +133,7 @@ def save_fsdp_optimizer(
     use_dcp: bool = True,
 ) -> None:
     folder = Path(output_dir, f"{constants.OPTIMIZER_NAME}_{optimizer_index}")
-    sharded.save(folder, "optimizer", _Moments(_listed(model), optimizer))
+    sharded.save(folder, "optimizer", _moments(_listed(model), optimizer))
 
 
 def load_fsdp_optimizer(
@@ -105,7 +148,7 @@ def load_fsdp_optimizer(
 ) -> None:
     folder = Path(input_dir, f"{constants.OPTIMIZER_NAME}_{optimizer_index}")
     if sharded.is_saved(folder):
-        sharded.load(folder, "optimizer", _Moments(_listed(model), optimizer))
+        sharded.load(folder, "optimizer", _moments(_listed(model), optimizer))
         return
     # Accelerate names an optimizer's parameters within the one model that it steps.
     stepped = set(parameters_of(optimizer))
