@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 import math
 import sys
@@ -135,14 +136,6 @@ def test_a_short_step_is_a_true_mean(world, options):
                 optimizer.zero_grad()
         assert_weights(model, plain_weights(STEP))
 
-        options = options | {"gradient_accumulation_steps": 1}
-        accelerator, model, optimizer, batches = start(world, network(), loader(21), **options)
-        for batch in batches:
-            accelerator.backward(loss_of(model, batch))
-            optimizer.step()
-            optimizer.zero_grad()
-        assert_weights(model, plain_weights(world.size))
-
 
 @pytest.mark.parametrize("per_step", [3, 6])
 @distributed(1, 3)
@@ -151,10 +144,11 @@ def test_a_loop_that_accumulates_by_itself_keeps_its_divisor(world, per_step):
         accelerator, model, optimizer, batches = start(
             world, network(), loader(21), gradient_accumulation_steps=1
         )
-        rounds = per_step // world.size
+        rounds, length = per_step // world.size, len(batches)
         for count, batch in enumerate(batches, 1):
-            accelerator.backward(loss_of(model, batch) / rounds)
-            if count % rounds == 0 or count == len(batches):
+            loss = loss_of(model, batch)
+            accelerator.backward(loss / rounds if rounds > 1 else loss)
+            if count == length or count % rounds == 0:
                 optimizer.step()
                 optimizer.zero_grad()
         assert_weights(model, plain_weights(per_step, per_step))
@@ -236,27 +230,135 @@ def test_a_dummy_batch_reaches_no_parameter():
         assert_alike(script, options, counts=(2,))
 
 
-@pytest.mark.parametrize("style", ["updates", "prepared length", "scaled", "scaled in a function"])
-def test_a_schedule_gives_the_rates_of_one_process(tmp_path, style):
-    def script(world):
-        accelerator, _, optimizer, batches = parts = start(world, noisy(), loader(21))
-        length = {
-            "updates": 6,
-            "prepared length": 3 * math.ceil(len(batches) / (STEP // world.size)),
-        }.get(style, 3 * accelerator.num_processes * 2)
-        if style == "scaled in a function":
-            schedule = lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / length)
-        else:
-            schedule = lr_scheduler.CosineAnnealingLR(optimizer, length)
-        schedule = accelerator.prepare(schedule)
-        assert type(accelerator.num_processes) is int
-        for _ in range(2):
-            train(*parts, after=schedule.step)
-        accelerator.load_state(accelerator.save_state(tmp_path / str(world.size)))
-        return whole(parts[1]), schedule.get_last_lr()
+def warmed(step, *, num_warmup_steps, num_training_steps):
+    return min((step + 1) / num_warmup_steps, 1 - step / num_training_steps)
 
-    expected = 0.1 / 3 if style == "scaled in a function" else 0.025
-    assert assert_alike(script, counts=(3,))[1] == [pytest.approx(expected)]
+
+def counted_in_updates(accelerator, optimizer, *_):
+    return lr_scheduler.CosineAnnealingLR(optimizer, 6)  # As many as one epoch's rounds, by chance.
+
+
+def counted_when_prepared(accelerator, optimizer, _, prepared):
+    in_epoch = math.ceil(len(prepared) / accelerator.gradient_accumulation_steps)
+    return lr_scheduler.CosineAnnealingLR(optimizer, 3 * in_epoch)
+
+
+def multiplied(accelerator, optimizer, *_):
+    return lr_scheduler.CosineAnnealingLR(optimizer, 3 * accelerator.num_processes * 2)
+
+
+def multiplied_for_a_function(accelerator, optimizer, *_):
+    total = 6 * accelerator.num_processes
+    return lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / total)
+
+
+def counted_in_samples(accelerator, optimizer, *_):
+    total_batch_size = 2 * accelerator.gradient_accumulation_steps * accelerator.num_processes
+    return lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step * total_batch_size / 72)
+
+
+def counted_unsharded(accelerator, optimizer, batches, _):
+    """As transformers' examples do."""
+    rule = functools.partial(
+        warmed,
+        num_warmup_steps=2 * accelerator.num_processes,
+        num_training_steps=3 * math.ceil(batches / accelerator.gradient_accumulation_steps),
+    )
+    return lr_scheduler.LambdaLR(optimizer, rule)
+
+
+@pytest.mark.parametrize(
+    ("build", "last_rate"),
+    [
+        *((one, 0.025) for one in (counted_in_updates, counted_when_prepared, multiplied)),
+        *((one, 0.1 / 3) for one in (multiplied_for_a_function, counted_in_samples)),
+        (counted_unsharded, 0.1 / 3),
+    ],
+)
+def test_a_schedule_gives_the_rates_of_one_process(tmp_path, build, last_rate):
+    def script(world):
+        warnings.filterwarnings("ignore", ".*length, 18, seems to .* It is taken as 6 updates")
+        accelerator = Accelerator(gradient_accumulation_steps=STEP // world.size)
+        model, batches = noisy(), loader(21)
+        unsharded = len(batches) if build is counted_unsharded else None
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        _, optimizer, batches = parts = accelerator.prepare(model, optimizer, batches)
+        schedule = accelerator.prepare(build(accelerator, optimizer, unsharded, batches))
+        for _ in range(2):
+            train(accelerator, *parts, after=schedule.step)
+        accelerator.load_state(accelerator.save_state(tmp_path / str(world.size)))
+        return whole(model), schedule.get_last_lr()
+
+    assert assert_alike(script, counts=(3,))[1] == [pytest.approx(last_rate)]
+
+
+def test_work_beside_an_uneven_last_batch_has_every_process():
+    def script(world):
+        accelerator, model, *_ = parts = start(world, noisy(), loader(21))
+        held_out, seen = accelerator.prepare(DataLoader(range(6))), []
+
+        def after():
+            if accelerator.gradient_state.end_of_dataloader:
+                seen.append(torch.randn(()))
+                seen.append(accelerator.reduce(sum(one.sum() for one in held_out)))
+
+        def split():
+            if accelerator.gradient_state.end_of_dataloader:
+                with accelerator.split_between_processes(list(range(6))) as own:
+                    seen.append(torch.tensor(compat.gather_object(own)))
+
+        train(*parts, after=after)
+        train(*parts, after=split)
+        return seen, whole(model)
+
+    assert assert_alike(script, counts=(3,))[0][1] == 15
+
+
+def test_an_iterator_that_rests_on_a_dummy_batch_takes_no_gradient_away():
+    def script(world):
+        accelerator, model, *_ = parts = start(world, noisy(), loader(24))
+        held = iter(accelerator.prepare(loader(2)))
+        with torch.no_grad():
+            for x, _ in itertools.islice(held, 1):
+                accelerator.gather(model(x))
+        train(*parts)
+        held.close()
+        return whole(model)
+
+    assert_alike(script, counts=(3,))
+
+
+@distributed(3)
+def test_a_collective_of_torchs_own_before_backward_and_a_copied_loader(world):
+    with exactly():
+        accelerator, model, _, batches = start(world, network(), loader(8))
+        batches = copy.deepcopy(batches)
+        assert len(batches) == 2
+        for batch in batches:
+            torch.distributed.all_reduce(count := torch.ones(1, device=world.device))
+            accelerator.backward(loss_of(model, batch))
+        assert count == 3
+
+
+def test_fp16_skips_the_same_updates():
+    def script(world):
+        accelerator = Accelerator(
+            mixed_precision="fp16", gradient_accumulation_steps=3 // world.size
+        )
+        model = nn.Linear(1, 1, bias=False)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        batches = DataLoader(torch.tensor([2.0, 8.0]).repeat_interleave(3)[:, None])
+        model, optimizer, batches = accelerator.prepare(model, optimizer, batches)
+        skipped = []
+        for batch in batches:
+            with accelerator.accumulate(model):
+                accelerator.backward(model(batch).mean())
+                optimizer.step()
+                optimizer.zero_grad()
+            skipped += [optimizer.step_was_skipped] * accelerator.sync_gradients
+        return skipped
+
+    assert assert_alike(script, counts=(3,)) == [False, True]
 
 
 @pytest.mark.parametrize("stateful", [False, True])
@@ -338,9 +440,14 @@ def test_what_cannot_hold_is_said(world):
         accelerator, model, optimizer, batches = parts = start(
             world, noisy(norm=True), loader(10), **options
         )
-        train(*parts)
-        with warns("goes on past the end of a loader"):
+        with warns("would fill it from the next epoch"):
             train(*parts)
+        with warns("BatchNorm runs again after"):
+            for batch in itertools.islice(batches, 1):
+                for _ in range(2):
+                    accelerator.backward(loss_of(model, batch))
+        with warns("under LocalSGD"):
+            compat.LocalSGD(accelerator, model, 2)
         with warns("outside any loop"):
             accelerator.backward(model(torch.randn(2, 4).double().to(world.device)).sum())
         with warns("BatchNorm's statistics changed without"):
@@ -351,11 +458,12 @@ def test_what_cannot_hold_is_said(world):
         )
         with warns("divides this short step's loss by its own"):
             for count, batch in enumerate(batches):
-                accelerator.backward(loss_of(model, batch) / (4 if count < 4 else 2))
+                accelerator.backward(loss_of(model, batch) / (4 if count < 4 else len(batches) - 4))
                 if count in (3, 5):
                     optimizer.step()
 
-        early = lr_scheduler.CosineAnnealingLR(optimizer.optimizer, 3 * len(loader(21)))
+        total = 3 * len(unsharded := loader(21))
+        early = lr_scheduler.LambdaLR(optimizer.optimizer, lambda step: 1 - step / total)
         with pytest.warns(UserWarning, match="seems to count the batches of a loader before"):
-            _, early = accelerator.prepare(loader(21), early)
+            _, early = accelerator.prepare(unsharded, early)
         assert early.steps_per_update == 2

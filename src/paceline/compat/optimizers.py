@@ -20,6 +20,8 @@ _PACE = "paceline_steps_per_update"
 class AcceleratedOptimizer(Optimizer):
     """`optimizer` is the script's own, whose other attributes show through."""
 
+    is_only = False  # Of its accelerator, so that its update is the last work on a batch.
+
     def __init__(self, optimizer: Optimizer, device_placement: bool = True, scaler: Any = None):
         self.optimizer = optimizer
         self.scaler = scaler
@@ -74,16 +76,16 @@ class AcceleratedOptimizer(Optimizer):
         match_layouts(self.optimizer)
         if self.before_step is not None:
             self.before_step()
-        with self.around_step(), draws.alike_on_all():
+        with self.around_step(), draws.alike_on_all(stays=self.is_only):
             result = self._step(*() if closure is None else (closure,))
         self._note_update()
         return result
 
     def _note_update(self) -> None:
         """Even one that fp16 has skipped."""
-        loops.end_revived()
         if self.exact is not None:
             self.exact.note_update()
+        loops.note_update()
 
     def _step(self, *arguments: Any) -> Any:
         if self.scaler is None or not self.scaler.is_enabled():

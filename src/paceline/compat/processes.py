@@ -81,6 +81,7 @@ class Processes:
         if isinstance(inputs, Mapping) and len({len(value) for value in inputs.values()}) > 1:
             lengths = {key: len(value) for key, value in inputs.items()}
             raise ValueError(f"The values to split must have one length, but have {lengths}.")
+        loops.leave_batches()
         yield self._share(inputs, apply_padding) if self.use_distributed else inputs
 
     def _share(self, inputs: Any, pad: bool) -> Any:

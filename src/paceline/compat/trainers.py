@@ -45,9 +45,9 @@ def save_all_shards(trainer: Any, state: AcceleratorState) -> None:
         state.fsdp_plugin = FullyShardedDataParallelPlugin(2, state_dict_type="FULL_STATE_DICT")
 
 
-def _wrap(trainer: Any, name: str, around: Callable[..., Any]) -> None:
-    original = getattr(trainer, name)
-    setattr(trainer, name, functools.wraps(original)(functools.partial(around, original)))
+def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    original = getattr(owner, name)
+    setattr(owner, name, functools.wraps(original)(functools.partial(around, original)))
 
 
 class TrainerSteps:
@@ -67,8 +67,8 @@ class TrainerSteps:
         exact.is_driven = True
         _wrap(trainer, "evaluation_loop", self._evaluation_loop)
         _wrap(trainer, "_get_train_sampler", self._get_train_sampler)
-        owner = next(kind for kind in type(trainer).__mro__ if "compute_loss" in vars(kind))
-        if owner.__name__ in _POOLING and owner.__module__.startswith("trl."):
+        kinds = (kind for kind in type(trainer).__mro__ if kind.__module__.startswith("trl."))
+        if any(kind.__name__ in _POOLING for kind in kinds):
             _wrap(trainer, "compute_loss", self._compute_loss)
         if hasattr(trainer.args, "num_generations") and loops.world().is_main:
             warnings.warn(
@@ -154,7 +154,8 @@ class TrainerSteps:
         trainer, accelerator = self._trainer, self._trainer.accelerator
         noted, tokens = trainer._metrics, getattr(trainer, _TOKENS, 0)
         trainer._metrics = {mode: type(figures)(list) for mode, figures in noted.items()}
-        accelerator.gather = accelerator.gather_for_metrics = lambda value, *_, **__: value
+        for name in ("gather", "gather_for_metrics"):
+            _wrap(accelerator, name, _own_for_trl)
         try:
             returned = original(*args, **kwargs)
         finally:
@@ -170,3 +171,9 @@ class TrainerSteps:
                 if "num_tokens" in figures:
                     noted[mode]["num_tokens"] = [tokens]
         return returned
+
+
+def _own_for_trl(gather: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+    """A subclass's own gathers stay real."""
+    is_trls = sys._getframe(1).f_globals.get("__name__", "").startswith("trl.")
+    return value if is_trls else gather(value, *args, **kwargs)

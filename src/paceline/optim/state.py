@@ -69,8 +69,8 @@ def hyperparameters(group: Mapping[str, Any]) -> dict[str, Any]:
 
 def progress_of(optimizer: Optimizer, own: Mapping[str, Any], saved: Mapping[str, Any]) -> set[str]:
     """Of a group's keys, those in which the optimizer counts, as Prodigy's `k` and `d`."""
-    kinds = (kind for kind in type(optimizer).__mro__ if "__init__" in vars(kind))
-    arguments = {name for kind in kinds for name in inspect.signature(kind.__init__).parameters}
+    own_inits = filter(None, (vars(kind).get("__init__") for kind in type(optimizer).__mro__))
+    arguments = {name for init in own_inits for name in inspect.signature(init).parameters}
     defaults = optimizer.defaults.keys() - arguments - {"lr"}
     return {key for key in saved if key in defaults or key not in (*own, *_OF_SCHEDULERS)}
 

@@ -102,7 +102,7 @@ class Verification:
         if not (many.updates or many.failure):
             return _NO_UPDATE
         # The promise is for the data axis. Another tensor axis rounds and draws otherwise.
-        tensor = max((engine.tensor for engine in (*engines, *accelerators)), default=1)
+        tensor = max([1, *(one.tensor for one in engines), *(one.tensor for one in accelerators)])
         if tensor == count and not many.failure:
             return Verdict(
                 Status.FAILED,

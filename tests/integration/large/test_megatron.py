@@ -269,7 +269,7 @@ def test_accelerates_plugin_trains_clips_and_resumes_on_another_layout(world, tm
             weights = accelerator.get_state_dict(model)
     optimizer = sgd(plain := plain_gpt())
     for step in windows(batches, 4):
-        (sum(plain(tokens).logsumexp(-1).mean() for tokens in step) / 4).backward()
+        (sum(loss(plain, tokens) for tokens in step) / 4).backward()
         assert nn.utils.clip_grad_norm_(plain.parameters(), 0.05) > 0.05
         optimizer.step()
         optimizer.zero_grad()

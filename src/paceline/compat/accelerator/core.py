@@ -16,7 +16,6 @@ from paceline.compat.backends.reduction import Reduction
 from paceline.compat.constants import DistributedType
 from paceline.compat.data import loops
 from paceline.compat.data.loaders import DataLoaderShard
-from paceline.compat.exact.schedules import ProcessCount
 from paceline.compat.exact.steps import ExactSteps
 from paceline.compat.optimizers import AcceleratedOptimizer, AcceleratedScheduler
 from paceline.compat.parallelism import ParallelismConfig
@@ -119,6 +118,9 @@ class Core(Processes):
             check_precision(self.mixed_precision, self.device)
         if self.native_amp and self.mixed_precision == "fp16":
             scaling = _handler(handlers, GradScalerKwargs).to_kwargs()
+            if is_exact():  # Each process's loss weighs that much more, and would overflow sooner.
+                first = scaling.get("init_scale", GradScalerKwargs.init_scale)
+                scaling["init_scale"] = first / self.state.data_size
             self.scaler = torch.amp.GradScaler(self.device.type, **scaling)
         self.trackers: list[trackers.GeneralTracker] = []
         self._trigger = False
@@ -179,10 +181,9 @@ class Core(Processes):
 
     @property
     def num_processes(self) -> int:
-        count, exact = self.state.num_processes, self._exact
-        is_setting_up = not (self._schedulers or loops.current_loop())
-        marks = exact is not None and not exact.is_driven and is_setting_up and count > 1
-        return ProcessCount(count) if marks else count
+        if (exact := self._exact) is not None and not (exact.is_driven or loops.current_loop()):
+            exact.schedules.note_count_read(sys._getframe(1))
+        return self.state.num_processes
 
     @num_processes.setter
     def num_processes(self, count: int) -> None:

@@ -15,11 +15,9 @@ from paceline.compat.backends import deepspeed_engine, models
 from paceline.compat.backends.deepspeed_plugin import DummyOptim, DummyScheduler
 from paceline.compat.backends.reduction import DDPWrapper, Reduction, reduction_of
 from paceline.compat.data import loaders, loops
-from paceline.compat.exact.schedules import steps_per_update
 from paceline.compat.optimizers import AcceleratedOptimizer, AcceleratedScheduler
 from paceline.compat.shim.unsupported import refusal
 from paceline.compat.utils.inspection import extract_model_from_parallel
-from paceline.data.source import length_of
 from paceline.optim.optimizers import parameters_of, prefer_fused
 from paceline.optim.state import move_state
 from paceline.parallel import DDP, Megatron, Strategy
@@ -35,10 +33,6 @@ class Preparing(Core):
                 "Give one for each."
             )
         found = list(args)
-        plain = (
-            one for one in args if isinstance(one, DataLoader) and one not in self._dataloaders
-        )
-        unsharded = list(filter(None, map(length_of, plain)))
 
         def prepare_each(kind: type, prepare: Callable[..., Any]) -> None:
             for position, placement in enumerate(placements):
@@ -55,9 +49,7 @@ class Preparing(Core):
             prepare_each(nn.Module, functools.partial(self._prepare_model, optimizers=optimizers))
             prepare_each(Optimizer, self.prepare_optimizer)
         prepare_each(DataLoader, self.prepare_data_loader)
-        prepare_each(
-            LRScheduler, lambda scheduler, _: self._prepare_scheduler(scheduler, unsharded)
-        )
+        prepare_each(LRScheduler, lambda scheduler, _: self.prepare_scheduler(scheduler))
         return found[0] if len(found) == 1 else tuple(found)
 
     def prepare_model(
@@ -169,6 +161,8 @@ class Preparing(Core):
             move_state(plain)
         if prepared not in self._optimizers:
             self._optimizers.append(prepared)
+        for one in self._optimizers:
+            one.is_only = len(self._optimizers) == 1
         return prepared
 
     def _clip_own(self, optimizer: Optimizer, max_norm: float) -> None:
@@ -176,9 +170,6 @@ class Preparing(Core):
         accelerator.clip_grad_norm_(parameters_of(optimizer), max_norm)
 
     def prepare_scheduler(self, scheduler: Any) -> AcceleratedScheduler:
-        return self._prepare_scheduler(scheduler, ())
-
-    def _prepare_scheduler(self, scheduler: Any, unsharded: Sequence[int]) -> AcceleratedScheduler:
         if not isinstance(scheduler, AcceleratedScheduler):
             own = getattr(scheduler, "optimizer", None)
             matching = [one for one in self._optimizers if own in (one, one.optimizer)]
@@ -189,11 +180,8 @@ class Preparing(Core):
                 self.split_batches,
             )
             if self._exact is not None and self.step_scheduler_with_optimizer:
-                scheduler.steps_per_update = steps_per_update(
-                    scheduler.scheduler,
-                    self.state.num_processes,
-                    unsharded,
-                    self.gradient_accumulation_steps,
+                scheduler.steps_per_update = self._exact.schedules.steps_per_update(
+                    scheduler.scheduler, self.state.num_processes, self.gradient_accumulation_steps
                 )
         scheduler.gradient_state = self.gradient_state
         if scheduler not in self._schedulers:
@@ -207,6 +195,8 @@ class Preparing(Core):
         slice_fn_for_dispatch: Callable[..., Any] | None = None,
     ) -> loaders.DataLoaderShard:
         if not isinstance(data_loader, loaders.DataLoaderShard):
+            if self._exact is not None:
+                self._exact.schedules.note_loader(data_loader)
             data_loader = loaders.prepare_data_loader(
                 data_loader,
                 put_on_device=self.device_placement

@@ -26,8 +26,7 @@ class Training(Preparing):
         """Every process calls it. The loss is divided by the number of accumulation steps."""
         comm, exact, factor = loops.together(), self._exact, 1.0
         if exact is not None:  # DeepSpeed holds the earlier batches' gradients out of reach.
-            rounds, can_rescale = self.gradient_accumulation_steps, self.deepspeed_plugin is None
-            factor = exact.weight(loss, rounds, self.sync_gradients, can_rescale)
+            factor = exact.weight(loss, self.gradient_state, self.deepspeed_plugin is None)
         factor *= comm.rank not in loops.idle_in_any()
         self._backward(loss if factor == 1 else loss * factor, kwargs)
         if exact is not None:
@@ -219,7 +218,7 @@ class Training(Preparing):
 def _clip_each(parameters: list[Any], max_norm: float, norm_type: float) -> Tensor:
     found: list[Any] = [parameter.grad for parameter in parameters if parameter.grad is not None]
     norms: list[Any] = [torch.linalg.vector_norm(gradient, norm_type) for gradient in found]
-    wholes = [norm.full_tensor() if is_dtensor(norm) else norm for norm in norms]
+    wholes = [norm.full_tensor() if hasattr(norm, "full_tensor") else norm for norm in norms]
     total: Tensor = torch.linalg.vector_norm(torch.stack(wholes), norm_type)
     gradients.scale(gradients.of(parameters), (max_norm / (total + 1e-6)).clamp(max=1.0))
     return total

@@ -1,12 +1,14 @@
 """Local SGD: each process trains by itself, and the weights are averaged now and then."""
 
 import contextlib
+import warnings
 from typing import Any, Self
 
 import torch
 from torch import nn
 
 from paceline.compat.constants import DistributedType
+from paceline.compat.shim.finder import is_exact
 from paceline.compat.shim.unsupported import refusal
 from paceline.compat.utils.operations import reduce
 
@@ -22,6 +24,12 @@ class LocalSGD:
         self.model = model
         self.local_sgd_steps = local_sgd_steps
         self.enabled = enabled and accelerator.num_processes > 1
+        if self.enabled and is_exact() and accelerator.is_main_process:
+            warnings.warn(
+                "exact=True: under LocalSGD each process trains by itself, so their number changes "
+                "the result. Pass enabled=False.",
+                stacklevel=2,
+            )
         self.num_steps = 0
         self._stack = contextlib.ExitStack()
 

@@ -43,6 +43,7 @@ class DataLoaderShard(DataLoaderAdapter, DataLoaderStateMixin):
 
     _is_accelerate_prepared = True
     _dispatches = False
+    was_measured = False  # Whether the script has asked where it ends.
 
     def __init__(
         self,
@@ -136,6 +137,7 @@ class DataLoaderShard(DataLoaderAdapter, DataLoaderStateMixin):
 
     @property
     def end_of_dataloader(self) -> bool:  # type: ignore[override]
+        self.was_measured = True
         return any(loop.is_last for loop in loops.open_loops() if loop.loader is self)
 
     @property
@@ -159,6 +161,7 @@ class DataLoaderShard(DataLoaderAdapter, DataLoaderStateMixin):
 
     def __len__(self) -> int:
         """The number of batches, which is the same on every process."""
+        self.was_measured = True
         return max(0, len(self._source) - self.skip_batches)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]

@@ -43,11 +43,18 @@ class BatchLayout:
 
 @dataclass(eq=False)
 class Turn:
-    """One batch that a loop has given out. A script may take several before it runs the first."""
+    """One batch that a loop has given out. A script may take several before it runs the first.
+
+    Attributes:
+        has_graph: whether a model has run on it for a backward pass, with no update since.
+        is_left: whether the script has gone on to other work, in which a dummy's rank counts again.
+    """
 
     layout: BatchLayout
     is_last: bool = False
     has_run: bool = False
+    has_graph: bool = False
+    is_left: bool = False
     is_blank: bool = False  # Whether it is a dummy whose labels count no token.
     tensors: list[weakref.ref[Tensor]] = field(default_factory=list)
 
@@ -78,7 +85,7 @@ class Loop:
     ) -> None:
         self.loader = loader
         self._drawing = drawing
-        self._reads_ahead = False
+        self._reads_ahead = self._trains = False
         self.width = width
         self.number = next(_numbers)
         self.turn = Turn(BatchLayout())
@@ -122,16 +129,22 @@ class Loop:
         """Whether this process runs the loop's body."""
         self.turn = Turn(found, is_last)
         self._calls_in_previous, self._calls_in_batch = self._calls_in_batch, False
-        if _loops[-1] is not self:
-            _loops.remove(self)
-            _loops.append(self)
+        self.make_current()
         self._reads_ahead |= bool(_readers_ahead)
-        if not found.dummies or self._reads_ahead or (self._calls_ever and not is_last):
+        is_needed = self._reads_ahead or self._trains or (self._calls_ever and not is_last)
+        if not found.dummies or is_needed:
             return True
         if self.is_on_dummy:
             return self._exchange_word(None)
         self._others_wait = True
         return True
+
+    def make_current(self) -> None:
+        if _loops[-1] is not self:
+            _loops.remove(self)
+            _loops.append(self)
+        for turn in (loop.turn for loop in _loops[:-1]):
+            turn.is_left |= turn.has_run and not turn.has_graph
 
     def track(self, batch: Any) -> Any:
         """The batch to give out, for a loop that is to tell its batches apart later."""
@@ -170,6 +183,9 @@ class Loop:
 
     def note_run(self, *, is_backward: bool) -> None:
         self.turn.has_run, self._may_move_on = True, is_backward
+        self.turn.has_graph |= is_backward or torch.is_grad_enabled()
+        self.turn.is_left = False
+        self._trains |= is_backward and self.layout.seed is not None
         if self.turn in self._waiting:
             self._waiting.remove(self.turn)
 
@@ -187,7 +203,7 @@ class Loop:
 
     def idle_ranks(self) -> tuple[int, ...]:
         """Those on a dummy batch, provided that it can be told from their real ones."""
-        if not self.layout.dummies:
+        if not self.layout.dummies or self.turn.is_left:
             return ()
         if self._is_tracked and not self.turn.has_run and len(self._unrun()) > 1:
             if self.is_on_dummy and not self.turn.is_blank:
@@ -244,12 +260,23 @@ def reading_ahead() -> Iterator[None]:
         _readers_ahead.pop()
 
 
-def end_revived() -> None:
+def note_update() -> None:
     _revived.close()
+    for turn in (loop.turn for loop in _loops):
+        turn.has_run, turn.has_graph = True, False
 
 
-def loop_with_work() -> Loop | None:
-    """The current one, or else the last to end, if the script still holds batches of that."""
+def leave_batches() -> None:
+    """For work that is about none of them."""
+    for loop in _loops:
+        loop.turn.is_left = True
+
+
+def loop_with_work(inputs: Any = ()) -> Loop | None:
+    """That whose batch this is, or the current one, or one that has ended with batches to run."""
+    given = set(map(id, tensors_in(inputs))) if len(_loops) > 1 else set()
+    if owner := next((loop for loop in reversed(_loops) if loop.turn.is_among(given)), None):
+        owner.make_current()
     return next(reversed(_loops or _ended), None)
 
 

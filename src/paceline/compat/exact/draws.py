@@ -66,13 +66,14 @@ def script_seed() -> int:
 
 
 @contextlib.contextmanager
-def alike_on_all() -> Iterator[None]:
-    """For an optimizer that draws, or the replicas would drift apart."""
+def alike_on_all(stays: bool) -> Iterator[None]:
+    """For an optimizer that draws. If that `stays`, it is also for the rest of the loop's body."""
     loop = loops.current_loop()
     if loop is None or (found := loop.layout).seed is None:
         yield
         return
-    with Generators() as generators:
+    with contextlib.nullcontext() if stays else Generators():
         given = found.start + loops.world().size // loop.width - len(found.repeats)
-        generators.seed(derive_seed(found.seed, given, "update"))
+        Generators().seed(derive_seed(found.seed, given, "update"))
         yield
+    mark()

@@ -15,11 +15,12 @@ from paceline.compat.data.loops import BatchLayout
 from paceline.compat.data.sources import Batches, Loader, LoaderSource, Order, rows_of
 from paceline.compat.exact import draws
 from paceline.data.sharder import BatchSharder
-from paceline.data.source import Epoch, GlobalBatch, length_of, parts_of
+from paceline.data.source import Epoch, GlobalBatch, Reading, length_of, parts_of
 from paceline.group import Group, comm_of
 from paceline.group.late_checks import user_level
 from paceline.tensors.rng import derive_seed
 
+_WHAT = "the preparing of a loader"
 _unnumbered = itertools.count(-1, -1)
 
 
@@ -35,18 +36,16 @@ def exact_reading(
     own = (getattr(part, "generator", None) for part in parts_of(loader))
     seeds = [one.initial_seed() for one in own if isinstance(one, torch.Generator)]
     seed = derive_seed(draws.script_seed(), next(_unnumbered) if number is None else number, seeds)
-    seed = loops.together().broadcast("the preparing of a loader", seed)
+    seed = loops.together().broadcast(_WHAT, seed)
     is_stream = isinstance(loader.dataset, IterableDataset)
-    reading: Any = "main" if dispatch and is_stream else "all"
-    sharder = BatchSharder("the preparing of a loader", data, loader, reading, seed)
-    if sharder.reads_own and loops.world().is_main:
+    source = ExactSource(loader, "main" if dispatch and is_stream else "all", ExactOrder(seed))
+    if source.start(data).reads_own and loops.world().is_main:
         warnings.warn(
             "exact=True: this loader is split between the processes already, so its steps hold "
             "other batches on another number of them. Prepare a loader over all of the data.",
             stacklevel=user_level(),
         )
-    order = ExactOrder(seed)
-    return ExactSource(loader, data, sharder, order), order
+    return source, source.order
 
 
 class ExactOrder(Order):
@@ -89,18 +88,25 @@ class ExactOrder(Order):
 
 
 class ExactSource(LoaderSource):
-    def __init__(
-        self, loader: Loader, data: Group, sharder: BatchSharder, order: ExactOrder
-    ) -> None:
+    def __init__(self, loader: Loader, reading: Reading, order: ExactOrder) -> None:
         super().__init__(loader)
-        self._comm = comm_of(data)
-        self._sharder = sharder
-        self._order = order
+        self.order = order
+        self._reading = reading
         self._taken = self._resume_at = 0  # In batches, over all processes.
 
+    def start(self, data: Group) -> BatchSharder:
+        self._comm = comm_of(data)
+        self._sharder = BatchSharder(_WHAT, data, self.loader, self._reading, self.order.seed)
+        self._length = self._sharder.batches
+        return self._sharder
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy starts again when it is first read."""
+        return {name: one for name, one in vars(self).items() if name not in ("_comm", "_sharder")}
+
     def __len__(self) -> int:
-        batches = self._sharder.batches
-        return -(-(len(self.loader) if batches is None else batches) // self._comm.size)
+        batches = len(self.loader) if self._length is None else self._length
+        return -(-batches // (loops.world().size // self.width))
 
     def keep_position(self) -> None:
         """It always does."""
@@ -120,13 +126,15 @@ class ExactSource(LoaderSource):
         self._resume_at = state.get("exact_batches", 0)
 
     def read(self, skip: int) -> Batches:
+        loops.fetch_idle()
+        if "_sharder" not in vars(self):
+            self.start(loops.world().grid(tensor=self.width).data)
         sharder, size = self._sharder, self._comm.size
         start, self._resume_at = self._resume_at + skip * size, 0
-        epoch = Epoch(self._order.seed, self._order.epoch)
+        epoch = Epoch(self.order.seed, self.order.epoch)
         sizes = functools.partial(itertools.repeat, size)
         passed = 0 if sharder.reads_own else start
         rounds = sharder.global_batches(epoch, sizes, find_last=True, skip=passed)
-        loops.fetch_idle()
         with contextlib.closing(rounds):
             for found in itertools.islice(rounds, (start - passed) // size, None):
                 self._taken = start + sum(found.counts)

@@ -14,6 +14,8 @@ from paceline.compat.backends.reduction import reduction_of
 from paceline.compat.data import loops
 from paceline.compat.exact import draws
 from paceline.compat.exact.buffers import Buffers
+from paceline.compat.exact.schedules import Schedules
+from paceline.compat.state import GradientState
 from paceline.group import Communicator
 from paceline.group.late_checks import user_level
 from paceline.model.buffers.batch_norm import norm_layers
@@ -25,13 +27,17 @@ _OUTSIDE = (
     "unknown. Prepare the loader, and loop over it directly."
 )
 _ACROSS_THE_END = (
-    "this step goes on past the end of a loader whose batches the processes do not divide, so it "
-    "holds fewer batches than on one process. Update at the loader's end, as accumulate() does by "
-    "default."
+    "this step reaches the end of a loader whose batches the processes do not divide, and fewer "
+    "processes would fill it from the next epoch. End the step with the loader, as accumulate() "
+    "does by default for the loader that began last."
 )
 _OWN_MEAN = (
     "the script divides this short step's loss by its own process's number of batches, which the "
     "other processes do not all have. Use accelerator.accumulate(), and leave the division out."
+)
+_TWO_PASSES = (
+    "BatchNorm runs again after a batch's first backward pass, so its statistics are combined in "
+    "another order than on one process. Add the losses up, and call backward once."
 )
 _UNTRAINED = (
     "BatchNorm's statistics changed without a call of accelerator.backward, so each process keeps "
@@ -48,11 +54,12 @@ class ExactSteps:
 
     def __init__(self, data: Communicator) -> None:
         self.is_driven = False
+        self.schedules = Schedules()
         self._data = data
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._buffers: dict[nn.Module, Buffers] = {}
         self._told: set[str] = set()
-        self._uses_accumulate = self._has_accumulated = False
+        self._uses_accumulate = False
         self._last_divisor: int | None = None  # If the script divided the last step by its length.
         self._turn: loops.Turn | None = None  # That of the last backward pass.
         self._factor = 1.0
@@ -75,9 +82,7 @@ class ExactSteps:
         self._buffers.clear()
 
     def begin_turn(self, loop: loops.Loop) -> None:
-        for buffers in self._buffers.values():
-            if buffers.has_changed():
-                self._warn(_UNTRAINED)
+        self._warn_if_buffers_changed(_UNTRAINED)
         self._watch_buffers()
 
     def end_loop(self, loop: loops.Loop) -> None:
@@ -94,12 +99,13 @@ class ExactSteps:
 
     def note_update(self) -> None:
         if self._rounds:
-            self._has_accumulated |= self._rounds > 1
             self._last_divisor = self._rounds if self._own_factor == 1 / self._rounds else None
         self._rounds = self._batches = 0
+        if self.is_driven:  # Callbacks come next.
+            loops.leave_batches()
 
     def before_forward(self, inputs: Any) -> None:
-        if (loop := loops.loop_with_work()) is None or self.is_driven:
+        if (loop := loops.loop_with_work(inputs)) is None or self.is_driven:
             return
         if turn := loop.choose(inputs):
             if draws.has_drawn():
@@ -110,21 +116,23 @@ class ExactSteps:
             loop.use(turn)
         loop.note_run(is_backward=False)
 
-    def weight(self, loss: Tensor, rounds: int, ends_step: bool, can_rescale: bool) -> float:
-        """What to multiply the loss by, where a full step has that many `rounds` of batches."""
+    def weight(self, loss: Tensor, state: GradientState, can_rescale: bool) -> float:
+        """What to multiply the loss by."""
         if (loop := loops.current_loop()) is None or loop.layout.seed is None:
             self._warn(_OUTSIDE)
             return 1.0
         if self.is_driven:
             return 1.0
-        if loop.turn is not self._turn:
+        if loop.turn is self._turn:
+            self._warn_if_buffers_changed(_TWO_PASSES)
+        else:
             if self._batches < self._rounds * self._data.size:
                 self._warn(_ACROSS_THE_END)
             self._turn = loop.turn
             self._rounds += 1
             self._batches += sum(self._counts())
-            is_ours = can_rescale and not loop.counts_itself
-            self._factor = self._correction(loss, rounds, ends_step) if is_ours else 1.0
+            correction = self._correction(loss, state, loop)
+            self._factor = correction if can_rescale and not loop.counts_itself else 1.0
             if self._factor != 1 and self._rounds > 1:
                 self._scale_gradients()
         return self._factor
@@ -140,18 +148,21 @@ class ExactSteps:
         for steps in _all_steps():
             steps._watch_buffers()
 
-    def _correction(self, loss: Tensor, rounds: int, ends_step: bool) -> float:
+    def _correction(self, loss: Tensor, state: GradientState, loop: loops.Loop) -> float:
         """From the mean over a full step to that over this one's batches."""
         size = self._data.size
-        if self._uses_accumulate:
-            return max(1.0, rounds * size / self._batches) if ends_step else 1.0
-        # A loop that accumulates by itself has its own divisor, which is the same on any count.
-        self._own_factor = last_factor(loss)
         is_uneven = self._batches < self._rounds * size
+        if self._uses_accumulate:
+            if is_uneven and not (state.sync_with_dataloader and state.end_of_dataloader):
+                self._warn(_ACROSS_THE_END)
+            return max(1.0, state.num_steps * size / self._batches) if state.sync_gradients else 1.0
+        # The script has its own divisor. It is the same on any number of processes, and so stays.
+        self._own_factor = last_factor(loss)
         if is_uneven and self._last_divisor and self._own_factor != 1 / self._last_divisor:
             self._warn(_OWN_MEAN)
-        is_plain = self._own_factor is None and rounds == self._rounds == 1
-        return size / self._batches if is_plain and not self._has_accumulated else 1.0
+        elif is_uneven and self._own_factor is not None and not loop.loader.was_measured:
+            self._warn(_ACROSS_THE_END)
+        return 1.0
 
     def _scale_gradients(self) -> None:
         shards = [reduction_of(model) for model in self._models]
@@ -172,6 +183,10 @@ class ExactSteps:
             buffers.stop()
             if found:
                 buffers.watch(is_dummy=any(loop.is_on_dummy for loop in found))
+
+    def _warn_if_buffers_changed(self, text: str) -> None:
+        if any(buffers.has_changed() for buffers in self._buffers.values()):
+            self._warn(text)
 
     def _warn(self, text: str) -> None:
         if text not in self._told and self._data.rank == 0:

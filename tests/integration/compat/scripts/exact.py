@@ -134,7 +134,14 @@ def from_trl(kind, args, rows, **models):
 
 def sft(strategy):
     rows = [{"text": text(number)} for number in range(21)]
-    return from_trl(trl.SFTTrainer, arguments("sft", strategy, trl.SFTConfig), rows)
+
+    class Subclass(trl.SFTTrainer):
+        def compute_loss(self, *args, **kwargs):
+            return super().compute_loss(*args, **kwargs)
+
+    return from_trl(
+        Subclass if strategy else trl.SFTTrainer, arguments("sft", strategy, trl.SFTConfig), rows
+    )
 
 
 def dpo(strategy):
