@@ -77,7 +77,10 @@ def get_max_memory(max_memory: Memory | None = None) -> dict[Any, int]:
             f"max_memory names {listed(unknown)}. Its keys are an accelerator's index, such as 0, "
             f"or {listed(_HOST_PLACES)}."
         )
-    return {place: sizes.convert_file_size_to_int(max_memory[place]) for place in order}
+    limits = {place: sizes.convert_file_size_to_int(max_memory[place]) for place in order}
+    if isinstance(max_memory, dict):  # transformers goes on to compare the values that it passed.
+        max_memory |= {place: limits[place] for place in order if type(max_memory[place]) is str}
+    return limits
 
 
 def _free_accelerator_memory() -> dict[Any, int]:

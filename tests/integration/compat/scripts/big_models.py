@@ -67,7 +67,7 @@ def round_trip(model, plain, kind=CausalLM):
 
 def llama_in_shards():
     plain, folder = saved(transformers.LlamaConfig(**SMALL), max_shard_size="30KB")
-    return round_trip(limited(folder, 46_000), plain)
+    return round_trip(limited(folder, "46KB"), plain)
 
 
 def another_dtype():
