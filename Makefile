@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PINS ?= constraints.txt
 QUICK := $(addprefix --ignore tests/,integration latest simulated accelerator)
-SIMULATED := $(addprefix tests/,simulated accelerator engine parallel model optim data checkpoint metrics compat)
+SIMULATED := $(addprefix tests/,simulated accelerator engine parallel model optim data checkpoint metrics compat integration/compat/test_big_models.py)
 ON_SIMULATED := PYTHONPATH=$(CURDIR)/tests/simulated
 
 export TORCH_EXTENSIONS_DIR := $(CURDIR)/.cache/torch_extensions

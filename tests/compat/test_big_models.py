@@ -16,6 +16,7 @@ from torch.testing import assert_close
 
 from paceline import compat
 from paceline.compat.big_models.alignment import is_spread
+from tests.harness import distributed
 
 ACCELERATOR = torch.accelerator.current_accelerator(True)
 MAIN = "cpu" if ACCELERATOR is None else 0
@@ -153,7 +154,9 @@ def test_loading_a_pickle_in_another_dtype_then_dispatching(tmp_path):
     compat.dispatch_model(model, places, offload_dir=tmp_path)
     assert_close(model(INPUTS.double()), Chain().double()(INPUTS.double()))
     with pytest.raises(ValueError, match="offloaded already"):
-        compat.load_checkpoint_in_model(model, file)
+        compat.load_checkpoint_in_model(model, file, places, tmp_path)
+    compat.load_checkpoint_in_model(model, file, dtype="float32")
+    assert_close(model.cpu().state_dict(), Chain().state_dict())
 
 
 def test_an_earlier_runs_folder_serves_only_a_model_without_values(tmp_path):
@@ -352,3 +355,28 @@ def test_hooks_run_in_order_and_layers_are_cast():
     compat.cpu_offload(model, MAIN)
     assert_close(model(INPUTS), rounded(INPUTS + 2))
     assert [layer.weight.dtype for layer in model.layers[:2]] == [torch.float32, torch.float16]
+
+
+@distributed(1)
+def test_an_offloaded_model_is_prepared_and_saved(world, tmp_path):
+    accelerator = compat.Accelerator()
+    model = accelerator.prepare(compat.disk_offload(Chain(), tmp_path / "offload", MAIN))
+    assert_close(model(INPUTS), Chain()(INPUTS))
+    assert_close(accelerator.get_state_dict(model), Chain().state_dict())
+    accelerator.save_model(model, tmp_path / "saved", max_shard_size=100)
+    assert is_empty(model)
+    accelerator.save_state(tmp_path / "state")
+    with pytest.raises(ValueError, match="cannot fill an offloaded model"):
+        accelerator.load_state(tmp_path / "state")
+    for folder in ("saved", "state"):
+        loaded = compat.load_checkpoint_and_dispatch(empty(), tmp_path / folder)
+        assert_close(loaded.state_dict(), Chain().state_dict())
+
+
+@distributed(2)
+def test_an_offloaded_model_runs_on_several_processes_but_does_not_train(world):
+    model = compat.cpu_offload(Chain(), world.device)
+    with pytest.raises(ValueError, match="cannot be trained on several processes"):
+        compat.Accelerator().prepare(model)
+    model = compat.Accelerator().prepare_model(model, evaluation_mode=True)
+    assert_close(model(INPUTS), Chain()(INPUTS))

@@ -23,7 +23,7 @@ if __name__ == "__main__":
     paceline.compat.install()
     paceline.compat.install()
 import accelerate.utils.constants
-from accelerate.hooks import AlignDevicesHook
+from accelerate.inference import prepare_pippy
 from accelerate.commands.config.default import write_basic_config
 from accelerate.utils import DistributedType
 
@@ -67,17 +67,18 @@ def test_every_supported_name_is_there():
 
 
 def test_an_unsupported_name_raises_only_when_used():
-    class Hook(compat.ModelHook):
+    class Hook(compat.AbstractTrainStep):
         pass
 
-    assert not isinstance(object(), compat.AlignDevicesHook | None)
-    for use in (Hook, compat.cpu_offload, lambda: compat.ComputeEnvironment.LOCAL_MACHINE):
+    assert not isinstance(object(), compat.MegatronEngine | None)
+    for use in (Hook, compat.prepare_pippy, lambda: compat.SageMakerDistributedType.NO):
         with pytest.raises(NotImplementedError, match="not supported"):
             use()
 
 
 def test_the_manual_lists_every_supported_name(pytestconfig):
-    page = (pytestconfig.rootpath / "docs/accelerate.md").read_text()
+    docs = pytestconfig.rootpath / "docs"
+    page = "".join(one.read_text() for one in [*docs.glob("accelerate*"), docs / "big-models.md"])
     members = [name for name in dir(compat.Accelerator) if not name.startswith("_")]
     families = ("is_", "FSDP_", "FSDP2_")
     named = [name for name in names.HOMES if not (name.startswith(families) or "_NAME" in name)]

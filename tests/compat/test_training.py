@@ -236,3 +236,16 @@ def test_the_prepared_model_has_ddps_attributes(world):
         model(torch.tensor([[0.0], [1 + world.rank]], device=world.device)).sum().backward()
         means = set(world.gather([model.module.running_mean.item()]))
         assert len(means) == (1 if model.broadcast_buffers else 2)
+
+
+@distributed(2)
+def test_debug_mode_names_the_shapes_that_differ(world):
+    state, own = compat.PartialState(), torch.zeros(1 + world.rank, 2, 2 + world.rank)
+    state.debug = True
+    try:
+        assert compat.pad_across_processes(own, dim=-1).shape[-1] == 3
+        for call in compat.reduce, compat.broadcast, compat.pad_across_processes:
+            with pytest.raises(compat.DistributedOperationException, match=r"1, 2, 2.*2, 2, 3"):
+                call(own)
+    finally:
+        state.debug = False

@@ -44,6 +44,11 @@ class PartialState(Processes):
             init(device="cpu")  # Raises if the process is on another device already.
         vars(self).update(PartialState._shared_state)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "debug":
+            PartialState._shared_state[name] = value
+        super().__setattr__(name, value)
+
     @staticmethod
     def _reset_state() -> None:
         """The connection stays, so the next `PartialState` finds the same processes."""

@@ -14,6 +14,7 @@ from paceline.compat.accelerator.core import Core
 from paceline.compat.backends import deepspeed_engine, models
 from paceline.compat.backends.deepspeed_plugin import DummyOptim, DummyScheduler
 from paceline.compat.backends.reduction import DDPWrapper, Reduction, reduction_of
+from paceline.compat.big_models.alignment import is_spread
 from paceline.compat.data import loaders, loops
 from paceline.compat.optimizers import AcceleratedOptimizer, AcceleratedScheduler
 from paceline.compat.shim.unsupported import refusal
@@ -68,7 +69,6 @@ class Preparing(Core):
     ) -> Any:
         is_wrapped = isinstance(model, nn.parallel.DistributedDataParallel)
         if not (is_wrapped or deepspeed_engine.is_engine(model)) and not _is_sharded(model):
-            models.refuse_spread(model)
             model = self._start_model(model, placement, only_runs, optimizers)
         if reduction := reduction_of(model):
             self._remember(reduction)
@@ -87,7 +87,14 @@ class Preparing(Core):
         strategy, prepared = None if only_runs else self._strategy_for(model, precision), model
         trains = not only_runs and any(p.requires_grad for p in model.parameters())
         places = self.device_placement if placement is None else placement
-        if strategy is not None:
+        if is_spread(model):  # Its hooks place it, so it is never moved.
+            if strategy is not None or precision == "fp8" or (trains and self.use_distributed):
+                raise ValueError(
+                    "A model that is offloaded or spread by a device_map cannot be trained on "
+                    "several processes, sharded or run in fp8. Load it without a device_map and "
+                    "use FSDP, or only run it: prepare_model(model, evaluation_mode=True)."
+                )
+        elif strategy is not None:
             models.shard(model, strategy, precision, self.state.grid, optimizers, self._remember)
         elif trains and self.state.data_size > 1:
             prepared = models.replicate(model, self.ddp_handler, precision, self._remember)

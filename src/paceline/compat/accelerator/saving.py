@@ -18,6 +18,7 @@ from paceline.checkpoint.storage import commit
 from paceline.compat.accelerator.core import Core
 from paceline.compat.backends import deepspeed_engine
 from paceline.compat.backends.reduction import Shards, reduction_of
+from paceline.compat.big_models.alignment import whole_state_dict
 from paceline.compat.checkpoint import files, state_folders
 from paceline.compat.checkpoint.state_files import Contents, StateFiles, own_file
 from paceline.compat.data import loops
@@ -40,7 +41,7 @@ class Saving(Core):
         if isinstance(reduction := reduction_of(model), Shards):
             loops.together()
             return reduction.backend.state.weights()
-        return (extract_model_from_parallel(model) if unwrap else model).state_dict()
+        return whole_state_dict(extract_model_from_parallel(model) if unwrap else model)
 
     def save_model(
         self,

@@ -192,8 +192,3 @@ def is_empty(model: nn.Module) -> bool:
 def is_split(model: nn.Module) -> bool:
     """By transformers, as it was loaded, or by the script."""
     return any(map(is_dtensor, model.parameters()))
-
-
-def refuse_spread(model: nn.Module) -> None:
-    if len(places := set(getattr(model, "hf_device_map", {}).values())) > 1:
-        raise refusal(f"A model with a device_map over {sorted(map(str, places))}", "Use FSDP.")

@@ -376,3 +376,9 @@ def get_state_dict_from_offload(
             if (key := f"{path}.{name}" if path else name) in state_dict:
                 state_dict[key] = value
     return state_dict
+
+
+def whole_state_dict(model: nn.Module) -> dict[str, Any]:
+    """With values, where `state_dict` would give an offloaded weight's empty stand-in."""
+    is_offloaded = any(map(has_offloaded_params, model.modules()))
+    return get_state_dict_offloaded_model(model) if is_offloaded else model.state_dict()

@@ -19,6 +19,7 @@ from paceline.compat.big_models.device_maps import (
     place_of,
 )
 from paceline.compat.big_models.dispatch import dispatch_model
+from paceline.compat.big_models.hooks import remove_hook_from_submodules
 from paceline.compat.big_models.offloaded import Index, OffloadedWeightsLoader, PathLike
 from paceline.compat.big_models.planning import infer_auto_device_map
 from paceline.compat.big_models.sizes import as_dtype
@@ -135,13 +136,15 @@ def _load(
     in_float32: list[str],
     copies_to_folder: bool,
 ) -> Index:
-    """Gives the index of the weights that are left on disk. All checks come before any change."""
-    if next(alignment.offloaded_weights(model), None) is not None:
-        raise ValueError(
-            "This model is offloaded already, so its hooks would go on reading the old weights. "
-            "Call remove_hook_from_submodules first."
-        )
+    """Gives the index of the weights that are left on disk. No value changes before all checks."""
     weights = _open(checkpoint)
+    if next(alignment.offloaded_weights(model), None) is not None:
+        if device_map is not None:
+            raise ValueError(
+                "This model is offloaded already, so its hooks would go on reading the old "
+                "weights. Load into a new one from init_empty_weights."
+            )
+        remove_hook_from_submodules(model)  # Without a map, all of it is to be in memory.
     matched = _match(model, weights, checkpoint, strict)
     if device_map is not None:
         check_places((name for _, names, _ in matched for name in names), device_map)

@@ -13,6 +13,7 @@ from paceline.checkpoint.format.tensor_files import write_tensors
 from paceline.compat import constants
 from paceline.compat.backends import deepspeed_engine
 from paceline.compat.backends.models import under_fsdp
+from paceline.compat.big_models.alignment import has_offloaded_params, whole_state_dict
 from paceline.compat.checkpoint import files, fsdp_files, sharded
 from paceline.compat.optimizers import DeepSpeedOptimizerWrapper, DeepSpeedSchedulerWrapper
 from paceline.compat.utils import rng
@@ -104,7 +105,7 @@ class StateFiles:
 
         Every process calls it, since a hook or a `state_dict` may make calls together.
         """
-        weights = [extract_model_from_parallel(model).state_dict() for model in self._whole]
+        weights = [whole_state_dict(extract_model_from_parallel(model)) for model in self._whole]
         for hook in self._contents.save_hooks:
             hook(list(self._contents.models), weights, str(folder))
         states = {path: part.state_dict() for path, part in self._small_parts(folder).items()}
@@ -159,6 +160,11 @@ class StateFiles:
         models = list(self._whole)
         for hook in contents.load_hooks:
             hook(models, str(folder))
+        if any(has_offloaded_params(part) for model in models for part in model.modules()):
+            raise ValueError(
+                "load_state cannot fill an offloaded model. Call remove_hook_from_submodules "
+                "first, or load its weights with load_checkpoint_and_dispatch."
+            )
         weights = [_read_model(folder, index) for index in range(len(models))]
         self._load_sharded(folder)
         for model, state in zip(map(extract_model_from_parallel, models), weights, strict=True):

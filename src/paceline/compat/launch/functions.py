@@ -50,7 +50,8 @@ def debug_launcher(
 ) -> None:
     """Call `function(*args)` on several CPU processes."""
     with environment.patch_environment(accelerate_use_cpu="true", accelerate_mixed_precision="no"):
-        _run(function, args, processes=num_processes)
+        alone = functools.partial(_as_if_unlaunched, function)
+        _run(alone if num_processes == 1 else function, args, processes=num_processes)
 
 
 class PrepareForLaunch:
@@ -94,6 +95,12 @@ def _run(function: Callable[..., Any], args: Sequence[Any], **options: Any) -> N
     call = Pickled(_without_result, functools.partial(function, *args))
     setup = functools.partial(finder.install, finder.is_exact()) if finder.is_installed() else None
     results_of(Job(function=call, setup=setup, **options))
+
+
+def _as_if_unlaunched(function: Callable[..., Any], *args: Any) -> None:
+    """So that its `distributed_type` is NO."""
+    with environment.patch_environment(rank=""):
+        function(*args)
 
 
 def _without_result(function: Callable[[], Any]) -> None:

@@ -77,6 +77,26 @@ def _restore(outline: Any, row: Tensor) -> Any:
     return recursively_apply(fill, outline, test_type=lambda value: isinstance(value, _Slot))
 
 
+def _check_shapes(what: str, value: Any, but: int | None = None) -> None:
+    """In debug mode, name them all. Otherwise the call itself fails, with less to say."""
+    from paceline.compat.state import PartialState
+
+    if not PartialState._shared_state.get("debug"):
+        return
+    shapes = loops.together().all_gather(what, [tuple(one.shape) for one in tensors_in(value)])
+
+    def rest(shape: tuple[int, ...]) -> list[int | None]:
+        return [
+            None if but is not None and dim in (0, but % len(shape)) else size
+            for dim, size in enumerate(shape)
+        ]
+
+    if any(list(map(rest, theirs)) != list(map(rest, shapes[0])) for theirs in shapes):
+        raise DistributedOperationException(
+            f"{what} got tensors of the shapes {shapes}, by process. Give all the same shapes."
+        )
+
+
 def join_rows(tensors: list[Tensor]) -> Tensor:
     rows = [torch.atleast_1d(tensor) for tensor in tensors]
     shapes = [tuple(tensor.shape) for tensor in rows]
@@ -112,6 +132,7 @@ def gather_object(object: Any) -> Any:
 
 def broadcast(tensor: Any, from_process: int = 0) -> Any:
     """Overwrite each tensor of the structure with that process's."""
+    _check_shapes("broadcast", tensor)
     comm = loops.together()
 
     def receive(target: Tensor) -> Tensor:
@@ -142,6 +163,7 @@ def reduce(tensor: Any, reduction: str = "mean", scale: float = 1.0) -> Any:
     """
     if reduction not in ("sum", "mean", "max", "none"):
         raise ValueError(f"reduction={reduction!r}: use 'sum', 'mean', 'max' or 'none'.")
+    _check_shapes("reduce", tensor)
     comm, world = loops.together(), loops.world()
     idle = loops.idle_ranks()
 
@@ -174,6 +196,7 @@ def pad_across_processes(
     if any(value.is_nested for value in tensors_in(tensor)):
         words = "A nested tensor is left as it is. To pad it, call to_padded_tensor first."
         warnings.warn(words, CannotPadNestedTensorWarning, stacklevel=2)
+    _check_shapes("pad_across_processes", tensor, but=dim)
     lengths = [value.shape[dim] if has_dim(value) else 0 for value in tensors_in(tensor)]
     everyones = loops.together().all_gather("pad_across_processes", lengths)
     positions = iter(range(len(lengths)))
