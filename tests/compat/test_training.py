@@ -249,3 +249,18 @@ def test_debug_mode_names_the_shapes_that_differ(world):
                 call(own)
     finally:
         state.debug = False
+
+
+@distributed(2)
+def test_the_marks_that_libraries_set_and_read(world):
+    accelerator, model, optimizer, batches = prepared(False, loader(8))
+    schedule = accelerator.prepare(torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5))
+    assert all(one._is_accelerate_prepared for one in (model, optimizer, batches, schedule))
+    optimizer._is_overflow = True
+    schedule.step()
+    assert schedule.get_last_lr() == [0.1]
+    own = loader(8), network()
+    for one in own:
+        one._is_accelerate_prepared = True
+    assert accelerator.prepare(*own) == own
+    assert accelerator.prepare(twin := copy.deepcopy(model.module)) is not twin

@@ -20,6 +20,7 @@ _PACE = "paceline_steps_per_update"
 class AcceleratedOptimizer(Optimizer):
     """`optimizer` is the script's own, whose other attributes show through."""
 
+    _is_accelerate_prepared = True
     is_only = False  # Of its accelerator, so that its update is the last work on a batch.
 
     def __init__(self, optimizer: Optimizer, device_placement: bool = True, scaler: Any = None):
@@ -29,7 +30,7 @@ class AcceleratedOptimizer(Optimizer):
         self.around_step: Callable[[], Any] = contextlib.nullcontext
         self.before_step: Callable[[], None] | None = None
         self.exact: ExactSteps | None = None
-        self._overflows: list[Tensor] = []
+        self._overflows: Sequence[Tensor | bool] = []
 
     def __getattr__(self, name: str) -> Any:
         if name == "optimizer" or name.startswith("__"):
@@ -100,10 +101,20 @@ class AcceleratedOptimizer(Optimizer):
         """Whether fp16's gradients overflowed in the last step."""
         return any(self._overflows)
 
+    @property
+    def _is_overflow(self) -> bool:
+        """Scripts that skip an update themselves set it, so that the scheduler waits too."""
+        return self.step_was_skipped
+
+    @_is_overflow.setter
+    def _is_overflow(self, was_skipped: bool) -> None:
+        self._overflows = [was_skipped]
+
 
 class AcceleratedScheduler:
     """It steps once for each process, since the script counted batches before sharding them."""
 
+    _is_accelerate_prepared = True
     steps_per_update: int | None = None  # Under `exact`, which finds out how the script counted.
 
     def __init__(

@@ -84,7 +84,8 @@ print(json.dumps({
     "names": list(theirs),
     "missing": [name for name, (_, ours) in pairs.items() if ours is None],
     "signatures": {name: [parameters(one) for one in pair] for name, pair in pairs.items()
-                   if all(map(callable, pair)) and not isinstance(pair[0], enum.EnumMeta)},
+                   if all(map(callable, pair)) and not isinstance(pair[0], enum.EnumMeta)
+                   and not name.endswith(("Warning", "Exception"))},
 }))
 """
 

@@ -68,8 +68,11 @@ class Preparing(Core):
         optimizers: Sequence[Optimizer] = (),
     ) -> Any:
         is_wrapped = isinstance(model, nn.parallel.DistributedDataParallel)
-        if not (is_wrapped or deepspeed_engine.is_engine(model)) and not _is_sharded(model):
+        is_wrapped |= _is_scripts_own(model) or deepspeed_engine.is_engine(model)
+        if not (is_wrapped or _is_sharded(model)):
             model = self._start_model(model, placement, only_runs, optimizers)
+            if not only_runs:
+                vars(model).update(_is_accelerate_prepared=True, _is_paceline_prepared=True)
         if reduction := reduction_of(model):
             self._remember(reduction)
         plain = extract_model_from_parallel(model)
@@ -200,7 +203,9 @@ class Preparing(Core):
         data_loader: DataLoader[Any],
         device_placement: bool | None = None,
         slice_fn_for_dispatch: Callable[..., Any] | None = None,
-    ) -> loaders.DataLoaderShard:
+    ) -> Any:
+        if _is_scripts_own(data_loader) and not isinstance(data_loader, loaders.DataLoaderShard):
+            return data_loader
         if not isinstance(data_loader, loaders.DataLoaderShard):
             if self._exact is not None:
                 self._exact.schedules.note_loader(data_loader)
@@ -230,6 +235,12 @@ class Preparing(Core):
     def verify_device_map(self, model: nn.Module) -> bool:
         """Whether a part of the model is spread over several devices."""
         return any(len(getattr(part, "hf_device_map", ())) > 1 for part in model.modules())
+
+
+def _is_scripts_own(one: Any) -> bool:
+    """Libraries mark what they have sharded or wrapped themselves, so that `prepare` leaves it."""
+    marks = vars(one)
+    return bool(marks.get("_is_accelerate_prepared")) and "_is_paceline_prepared" not in marks
 
 
 def _is_sharded(model: nn.Module) -> bool:

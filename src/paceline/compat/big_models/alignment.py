@@ -122,8 +122,9 @@ class AlignDevicesHook(ModelHook):
         return module
 
     def _start_offloading(self, module: nn.Module, tensors: dict[str, Tensor]) -> None:
-        if self.execution_device is None:
-            raise ValueError("AlignDevicesHook(offload=True) needs an execution_device.")
+        if self.execution_device is None:  # It runs where it is.
+            places = (one.device for one in tensors.values() if not one.is_meta)
+            self.execution_device = next(places, None if not tensors else torch.device("cpu"))
         leaving = {n: t for n, t in tensors.items() if can_offload(module, n, self.offload_buffers)}
         for name, tensor in leaving.items():
             refuse_bitsandbytes(name, tensor)
