@@ -5,6 +5,8 @@ BIN := $(VENV)/bin
 PINS ?= constraints.txt
 QUICK := $(addprefix --ignore tests/,integration latest simulated accelerator)
 SIMULATED := $(addprefix tests/,simulated accelerator engine parallel model optim data checkpoint metrics compat integration/compat/test_big_models.py)
+# Two files at a time, since many tests wait for a process to start or for a timeout.
+PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile
 ON_SIMULATED := PYTHONPATH=$(CURDIR)/tests/simulated
 
 export TORCH_EXTENSIONS_DIR := $(CURDIR)/.cache/torch_extensions
@@ -17,7 +19,7 @@ demo: $(VENV)/demo.installed
 	$(BIN)/paceline launch -n 2 examples/digits.py --device cpu
 
 test: lint bytecode
-	$(BIN)/pytest -q $(QUICK)
+	$(PYTEST) $(QUICK)
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .
@@ -27,11 +29,11 @@ lint: $(VENV)/dev.installed
 
 # Needs Open MPI's mpirun, and downloads a few small models.
 test-integration: $(VENV)/dev.installed bytecode
-	$(BIN)/pytest -q tests/integration
+	$(PYTEST) tests/integration
 
 # On the simulated accelerator in tests/simulated. Building it needs a C++ compiler.
 test-simulated: $(VENV)/dev.installed bytecode simulated-device
-	$(ON_SIMULATED) $(BIN)/pytest -q $(SIMULATED)
+	$(ON_SIMULATED) $(PYTEST) $(SIMULATED)
 
 # It installs nothing, and runs on the torch that $(PYTHON) has.
 test-gpu:

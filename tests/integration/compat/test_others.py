@@ -96,6 +96,8 @@ def test_accelerates_names_import_with_their_signatures():
     assert not report["missing"]
     assert len(report["signatures"]) > 90
     hidden = ["args", "kwargs"]  # Behind one of Accelerate's decorators.
+    theirs, ours = report["signatures"].pop("MegatronLMPlugin")  # It takes the rest by keyword.
+    assert ours[:2] == theirs[:2] and set(ours) - set(theirs) == {"others"}
     pairs = report["signatures"].items()
     assert not [
         name for name, (theirs, ours) in pairs if theirs not in (ours[: len(theirs)], hidden)
