@@ -24,7 +24,7 @@ def stable_names():
     model = nn.Linear(1, 1)
     scheduler = torch.optim.lr_scheduler.ConstantLR(torch.optim.SGD(model.parameters()))
     return {
-        **dict.fromkeys(["_parameters", "_buffers"], model),
+        **dict.fromkeys(["_parameters", "_buffers", "_modules"], model),
         **dict.fromkeys(
             ["_foreach_copy_", "_foreach_mul", "_foreach_mul_", "_foreach_norm"], torch
         ),

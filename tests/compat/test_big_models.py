@@ -304,9 +304,12 @@ def test_threads_share_a_model(tmp_path):
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_child_forked_inside_a_pass_can_run_the_model(tmp_path):
     model, expected = compat.disk_offload(Chain(), tmp_path, "cpu"), Chain()(INPUTS)
-    child = multiprocessing.get_context("fork").Process(
-        target=lambda: assert_close(model(INPUTS), expected), daemon=True
-    )
+
+    def in_child():
+        torch.set_num_threads(1)  # As a loader's worker does: OpenMP's threads are not forked.
+        assert_close(model(INPUTS), expected)
+
+    child = multiprocessing.get_context("fork").Process(target=in_child, daemon=True)
 
     def fork(*_):
         handle.remove()

@@ -347,7 +347,7 @@ class DDPWrapper(nn.parallel.DistributedDataParallel):
 
     @property
     def broadcast_buffers(self) -> bool:
-        return bool(vars(self)[ATTRIBUTE].broadcasts_buffers)
+        return bool(getattr(vars(self).get(ATTRIBUTE), "broadcasts_buffers", False))
 
     @broadcast_buffers.setter
     def broadcast_buffers(self, wanted: bool) -> None:

@@ -42,7 +42,7 @@ class DataLoaderShard(DataLoaderAdapter, DataLoaderStateMixin):
     """
 
     _is_accelerate_prepared = True
-    _dispatches = False
+    _dispatches = _has_begun = False
     was_measured = False  # Whether the script has asked where it ends.
 
     def __init__(
@@ -73,8 +73,6 @@ class DataLoaderShard(DataLoaderAdapter, DataLoaderStateMixin):
         self._source: LoaderSource = source
         self._order: Order = order
         self._position: dict[str, Any] = {}  # Shared with the copies that skip batches.
-        self._has_begun = False
-        self.base_dataloader: Loader = source.loader
         self.total_batch_size = total_batch_size
         self.device = device
         self.use_stateful_dataloader = use_stateful_dataloader
@@ -116,6 +114,8 @@ class DataLoaderShard(DataLoaderAdapter, DataLoaderStateMixin):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
+        if name == "base_dataloader":
+            return self._source.loader
         if name == "batch_sampler" and isinstance(self._source, sources.IndexedShare):
             return self._source.loader.batch_sampler
         return getattr(self._original, name)

@@ -273,6 +273,8 @@ class Order:
     With `follows_main`, the shuffle draws from the global ones instead.
     """
 
+    _follows_main = False  # The first release pickled none.
+
     def __init__(
         self,
         parts: Sequence[Any],
