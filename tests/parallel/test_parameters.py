@@ -1,6 +1,7 @@
 """What scripts do to parameters and gradients by hand, whether or not those are sharded."""
 
 import copy
+import gc
 import io
 import warnings
 
@@ -148,6 +149,14 @@ class ModuleCalls(Script):
         with torch.inference_mode():
             self.log.append([p.reshape(-1).norm().item() for p in self.everything])
         self.log += [self.everything[0].tag, torch.allclose(*self.everything[0:5:4])]
+
+    def run(self, *arguments, **options):
+        """`model.to` refuses parameters that a reference cycle holds, unless it is collected."""
+        gc.disable()
+        try:
+            return super().run(*arguments, **options)
+        finally:
+            gc.enable()
 
 
 class Pruned(Script):

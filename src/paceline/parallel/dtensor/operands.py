@@ -1,5 +1,6 @@
 """The tensors among an operator's arguments, and how each is spread over the ranks."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -56,10 +57,11 @@ def tensors_in(values: list[Any]) -> Iterator[Any]:
 
 def for_each_tensor(change: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """`change` for each tensor in an operator's argument or result."""
+    # A closure that called itself would be a cycle, and keep the operands until a collection.
+    return functools.partial(_changed, change)
 
-    def each(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return type(value)(map(each, value))
-        return change(value) if isinstance(value, Tensor) else value
 
-    return each
+def _changed(change: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)(_changed(change, one) for one in value)
+    return change(value) if isinstance(value, Tensor) else value
