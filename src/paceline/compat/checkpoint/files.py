@@ -103,7 +103,10 @@ def gathered(state: Any, *, keep: bool) -> Any:
         same = identity(value) if local(value).numel() else id(value)  # Tied weights stay tied.
         return wholes.setdefault(same, tensor.cpu()) if keep else None
 
-    return whole(state)
+    try:
+        return whole(state)
+    finally:
+        wholes.clear()  # `whole` refers to itself, so it lives until a collection.
 
 
 def write_pickle(obj: Any, path: Path) -> None:
