@@ -1,6 +1,7 @@
 """A checkpoint that does not fit is refused, with both sides shown and nothing changed."""
 
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -207,7 +208,11 @@ def test_an_object_may_plan_its_own_load(alone, tmp_path):
         ({"keep": 1.5}, TypeError, "keep=1.5"),
         ({"state": [Holder()]}, TypeError, "must map names to objects"),
         ({"state": {"model": {"weight": 1}}}, TypeError, r"state\['model'\] is a dict"),
-        ({"folder": "s3://bucket/run"}, ValueError, "mounted file system"),
+        ({"folder": ""}, ValueError, "give the path of a folder"),
+        ({"folder": "s4://bucket/run"}, ValueError, "the protocol 's4'"),
+        ({"folder": "s3://"}, ValueError, "names no place"),
+        ({"folder": "simplecache::s3://bucket/run"}, ValueError, "a cache would hide"),
+        ({"folder": Path("s3://bucket/run")}, ValueError, "as text: 's3://bucket/run'"),
         ({"world": None}, TypeError, "must be a Group"),
     ],
 )

@@ -14,9 +14,8 @@ import xxhash
 
 from paceline.checkpoint import adapters, replica_check
 from paceline.checkpoint.agreement import on_main, together
-from paceline.checkpoint.format.reader import Reader
 from paceline.checkpoint.frozen import FrozenWeights, Records, without
-from paceline.checkpoint.loading import Load, choose
+from paceline.checkpoint.loading import restore
 from paceline.checkpoint.objects import (
     Generator,
     Moment,
@@ -28,15 +27,14 @@ from paceline.checkpoint.objects import (
 from paceline.checkpoint.planning import SavePlan, holdings
 from paceline.checkpoint.skipping import Skip
 from paceline.checkpoint.staging import Snapshot, StagingBuffers, Survey
-from paceline.checkpoint.storage import commit, folder as folders
-from paceline.checkpoint.storage.lock import Lock, lock_folder
+from paceline.checkpoint.storage import storage_at
 from paceline.checkpoint.writing import Background, Write, write_checkpoint
 from paceline.group import Communicator, Group, comm_of
-from paceline.group.shared_files import await_on_all, refresh
 from paceline.group.subgroups import background_comm
 from paceline.tensors.metric_states import Resumable, holds_only_torchmetrics
 from paceline.tensors.nested import listed
 from paceline.tensors.rng import Generators, set_global_rng_state
+from paceline.urls import Location, location_of
 
 T = TypeVar("T")
 
@@ -50,7 +48,8 @@ class Checkpoints:
 
     Args:
         world: the processes that hold the state between them. All must see the same `folder`.
-        folder: gets a folder for each saved step. One job at a time may save there.
+        folder: a path, or a URL such as "s3://bucket/run". It gets a folder for each saved step.
+            One job at a time may save there.
         state: names, and for each anything with `state_dict` and `load_state_dict`, or a random
             generator.
         keep: how many checkpoints to leave after each save; by default all.
@@ -68,16 +67,16 @@ class Checkpoints:
     ) -> None:
         self._comm = comm_of(world)
         self._world = world
-        self._folder = _checked_folder(folder)
+        self._storage = storage_at(_checked_folder(folder))
         self._objects = _checked_objects(state, world.rank)
         self._keep = None if keep is None else _whole_number("keep", keep, least=1)
         if not isinstance(trainable_only, bool):
             raise TypeError(f"trainable_only={trainable_only!r}: give True or False.")
+        self._storage.check(world.is_main)
         self._background = self._comm.context.attachment(Background)
         self._buffers = StagingBuffers(world.device)
         self._plan: SavePlan | None = None
         self._side: Communicator | None = None
-        self._lock: Lock | None = None
         self._write: Write | None = None
         self._damaged: set[int] = set()
         self._saves = 0
@@ -111,7 +110,7 @@ class Checkpoints:
         self._write = self._background.start(self._folder, work)
 
     def wait(self) -> None:
-        """Return once the last save is whole and on the disk. Raises if it failed."""
+        """Return once the last save is whole and stored. Raises if it failed."""
         self._background.join(self._folder)
         if self._write is not None:
             self._write.finish()
@@ -141,31 +140,21 @@ class Checkpoints:
         _agreed("skip", [one.spelled() for one in skips])
         for frozen in self._frozen.values():
             frozen.before_load()
-        choice = choose(self._comm, self._folder, wanted)
-        self._damaged |= set(choice.damaged)
-        for notice in choice.notices() if self._world.is_main else ():
-            warnings.warn(notice, stacklevel=2)
-        if choice.found is None:
+        comm, device = self._comm, self._world.device
+        found = restore(comm, self._storage, wanted, self._objects, skipped, device, self._damaged)
+        if found is None:
             return None
-        path, manifest = choice.found
-        reader = Reader(path, manifest, self._comm.rank, self._comm.size)
-        together(self._comm, _LOAD, lambda: reader.names)  # Reading may fail on one process.
-        load = Load(reader, self._objects, skipped)
-        load.check_frozen(self._comm)
-
-        def plan() -> None:
-            load.plan()
-            if self._world.is_main and (notice := load.notice()):
-                warnings.warn(notice, stacklevel=4)
-
-        for stage in (plan, load.read, partial(load.hand_over, self._world.device)):
-            together(self._comm, _LOAD, stage)
+        loaded, reader = found
         for name in self._frozen.keys() - skipped.names:
             self._frozen[name].loaded(reader.notes("frozen").get(name))
-        return manifest.step
+        return loaded
 
     def __repr__(self) -> str:
         return f"Checkpoints({str(self._folder)!r}, {list(self._objects)}, keep={self._keep})"
+
+    @property
+    def _folder(self) -> Location:
+        return self._storage.folder
 
     def _to_leave_out(self) -> dict[str, Records]:
         found = {}
@@ -244,39 +233,32 @@ class Checkpoints:
 
     def _open_folder(self, step: int) -> None:
         """Fail at the first save, and not in the background, where no save can work."""
-        probe = commit.staging_path(folders.path_of(self._folder, step))
+        storage, probes = self._storage, []
 
         def claim() -> str:
-            refresh(self._folder)
-            self._claim()
-            steps = folders.saved_steps(self._folder)
+            storage.claim()
+            steps = storage.saved_steps()
             if later := [other for other in steps if other > step and other not in self._damaged]:
                 warnings.warn(
                     f"Step {step} is being saved, but {self._folder} holds step {later[0]}, which "
                     "load() will prefer. Use a new folder, or remove the later checkpoints.",
                     stacklevel=7,
                 )
-            probe.mkdir()
-            return probe.name
+            probes.append(storage.begin(step))
+            return probes[0]
 
         try:
-            name = on_main(self._comm, _SAVE, claim)
-            await_on_all(self._comm, _SAVE, self._folder / name)
+            storage.is_seen_by_all(self._comm, _SAVE, on_main(self._comm, _SAVE, claim))
         finally:
-            commit.remove(probe)
-
-    def _claim(self) -> None:
-        commit.make_folder(self._folder)
-        self._lock = lock_folder(self._folder)
-        folders.tidy(self._folder)
+            for probe in probes:
+                storage.discard(probe)
 
     def _store(self, side: Communicator, snapshot: Snapshot, step: int) -> None:
         try:
-            target = folders.path_of(self._folder, step)
-            write_checkpoint(side, snapshot, step, target, self._claim)
+            write_checkpoint(side, snapshot, step, self._storage)
             self._damaged.discard(step)
             if self._keep is not None:
-                prune = partial(folders.prune, self._folder, step, self._keep, self._damaged)
+                prune = partial(self._storage.prune, step, self._keep, self._damaged)
                 on_main(side, "prune", prune)
         except Exception as error:
             if side.rank == 0:
@@ -292,10 +274,11 @@ def _whole_number(name: str, value: Any, least: int = 0) -> int:
     return operator.index(value)
 
 
-def _checked_folder(folder: str | os.PathLike[str]) -> Path:
-    if "://" in os.fspath(folder) or not os.fspath(folder):
-        raise ValueError(f"folder={folder!r}: give the path of a folder on a mounted file system.")
-    return Path(folder).expanduser().resolve()
+def _checked_folder(folder: str | os.PathLike[str]) -> Location:
+    if not os.fspath(folder):
+        raise ValueError(f"folder={folder!r}: give the path of a folder, or an object store's URL.")
+    found = location_of(folder)
+    return found.resolve() if isinstance(found, Path) else found
 
 
 def _checked_objects(state: Mapping[str, Any], rank: int) -> dict[str, Stateful]:

@@ -1,21 +1,20 @@
-"""Loading: choose a whole checkpoint, check that it fits, read its tensors, hand them over."""
+"""Loading: take a whole checkpoint, check that it fits, read its tensors, hand them over."""
 
 import contextlib
 import dataclasses
+import warnings
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
-import xxhash
 from torch import Tensor
 
 from paceline._torch.compile import plain_key
-from paceline.checkpoint.agreement import on_main, together
-from paceline.checkpoint.format.manifest import MANIFEST, STATE, Damaged, Manifest, noticing_damage
+from paceline.checkpoint.agreement import together
+from paceline.checkpoint.choosing import ATTEMPTS, Spoiled, always_replaced, choose, read_together
+from paceline.checkpoint.format.manifest import Damaged
 from paceline.checkpoint.format.reader import Reader, StoredTensor
 from paceline.checkpoint.format.tensors import held, identity, is_sharded
 from paceline.checkpoint.format.values import (
@@ -35,116 +34,79 @@ from paceline.checkpoint.objects import (
     weights_of,
 )
 from paceline.checkpoint.skipping import Skip, notice_of_replaced, parts_of
-from paceline.checkpoint.storage.folder import saved_steps, unfinished_steps
-from paceline.checkpoint.storage.pinning import PinnedFolder, Replaced
+from paceline.checkpoint.storage import Storage
 from paceline.documents import shortened
 from paceline.group import Communicator, PerProcess
-from paceline.group.shared_files import await_on_all, refresh
 from paceline.tensors.nested import listed, refill
 from paceline.tensors.rng import set_global_rng_state
 from paceline.tensors.sharded import ShardedValue
+from paceline.urls import Location
 
 _SHOWN = 6
-_ATTEMPTS = 20
 _WHAT = "Checkpoints.load"
 
 
-@dataclass
-class Choice:
-    found: tuple[PinnedFolder, Manifest] | None = None
-    damaged: dict[int, str] = field(default_factory=dict)
-    unfinished: list[int] = field(default_factory=list)
+def restore(
+    comm: Communicator,
+    storage: Storage,
+    wanted: int | None,
+    objects: Mapping[str, Stateful],
+    skip: Skip,
+    device: torch.device,
+    damaged: set[int],
+) -> tuple[int, Reader] | None:
+    """Load a step, or the newest whole one. It adds the steps that it finds damaged to `damaged`.
 
-    def notices(self) -> list[str]:
-        """What the user should hear about the newer checkpoints that were passed over."""
-        loaded = self.found[1].step if self.found else -1
-        outcome = f"Loading step {loaded}." if self.found else "There is no earlier checkpoint."
-        damaged = [f"Step {step} is damaged: {how}" for step, how in self.damaged.items()]
-        later = [step for step in self.unfinished if step >= loaded]
-        unfinished = [f"A save of step {step} was begun but not finished" for step in later]
-        return [f"{notice}. {outcome}" for notice in (*unfinished, *damaged)]
-
-
-def choose(comm: Communicator, folder: Path, wanted: int | None) -> Choice:
-    """Every process calls it. They divide the files between them to verify them."""
-    for _ in range(_ATTEMPTS):
-        if choice := _choose(comm, folder, wanted):
-            return choice
-    raise RuntimeError(
-        f"Another job replaced the checkpoint in {folder} during each of {_ATTEMPTS} attempts to "
-        "read it. Let that job keep more checkpoints, or save less often."
-    )
-
-
-def _choose(comm: Communicator, folder: Path, wanted: int | None) -> Choice | None:
-    """None if another job has changed the folder meanwhile."""
-    steps, unfinished = on_main(comm, _WHAT, partial(_look, folder, wanted))
-    choice = Choice(unfinished=unfinished)
-    for step, name in steps.items():
-        found = verified(comm, folder / name, step)
-        if found is None:
-            return None
-        if not isinstance(found, str):
-            choice.found = found
-            return choice
-        choice.damaged[step] = found
-    if choice.damaged:
-        faults = "".join(f"\n  {how}" for how in list(choice.damaged.values())[:_SHOWN])
-        if len(choice.damaged) > _SHOWN:
-            faults += f"\n  and {len(choice.damaged) - _SHOWN} more"
-        subject = "Every checkpoint" if wanted is None else f"Step {wanted}"
-        raise ValueError(
-            f"{subject} in {folder} is damaged:{faults}\n"
-            "Restore the files, or move the damaged checkpoints away to go on without them."
-        )
-    return choice
+    In an object store, a fault shows only as the bytes arrive, and then it chooses again.
+    """
+    spoiled: dict[int, str] = {}
+    removals, overwritten_by = 0, None
+    while removals < ATTEMPTS:
+        with _warning_of(overwritten_by):
+            choice = choose(comm, storage, wanted, spoiled)
+            damaged.update(choice.damaged)
+            for notice in choice.notices() if comm.rank == 0 else ():
+                warnings.warn(notice, stacklevel=3)
+            if choice.found is None and removals:
+                raise FileNotFoundError(f"{storage.folder} was emptied while it was being read.")
+            if choice.found is None:
+                return None
+            step, reader = choice.found[1].step, Reader(*choice.found, comm.rank, comm.size)
+            try:
+                read_together(comm, storage, partial(getattr, reader, "names"))
+                load = Load(reader, objects, skip)
+                load.check_frozen(comm)
+                read_together(comm, storage, partial(_plan, load, comm.rank == 0))
+                overwritten_by = reader.folder
+                read_together(comm, storage, load.read)
+            except Spoiled as fault:
+                reader.close()
+                removals += fault.damage is None
+                spoiled |= {step: fault.damage} if fault.damage else {}
+                continue
+        together(comm, _WHAT, partial(load.hand_over, device))
+        return step, reader
+    with _warning_of(overwritten_by):
+        raise always_replaced(storage.folder)
 
 
-def _look(folder: Path, wanted: int | None) -> tuple[dict[int, str], list[int]]:
-    refresh(folder)  # The last start may have saved from another machine.
-    steps = {step: path.name for step, path in saved_steps(folder).items()}
-    if not steps and (folder / MANIFEST).exists() and (folder / STATE).exists():
-        raise ValueError(
-            f"{folder} is one checkpoint. Give Checkpoints the folder that holds it, "
-            "and pass its step to load()."
-        )
-    if wanted is None:
-        return steps, unfinished_steps(folder)
-    if wanted not in steps:
-        raise FileNotFoundError(
-            f"{folder} has no checkpoint of step {wanted}. It has {listed(list(steps))}."
-        )
-    return {wanted: steps[wanted]}, []
+def _plan(load: "Load", is_main: bool) -> None:
+    load.plan()
+    if is_main and (notice := load.notice()):
+        warnings.warn(notice, stacklevel=7)
 
 
-def verified(
-    comm: Communicator, path: Path, step: int | None
-) -> tuple[PinnedFolder, Manifest] | str | None:
-    """The open checkpoint, or what is damaged, or None if another job has moved it."""
-    if not await_on_all(comm, _WHAT, path):
-        return None
-    opened: list[tuple[PinnedFolder, Manifest]] = []
-
-    def verify() -> int | str | None:
-        try:
-            with noticing_damage(path):
-                pinned = PinnedFolder(path)
-            manifest = Manifest.read(pinned)
-            if step not in (None, manifest.step):
-                raise Damaged(f"{path / MANIFEST} is that of step {manifest.step!s:.20}")
-            manifest.verify(pinned, comm.rank, comm.size)
-        except Replaced:
-            return None
-        except Damaged as damage:
-            return str(damage)
-        opened.append((pinned, manifest))
-        return xxhash.xxh3_64_intdigest(repr(manifest).encode())
-
-    verdicts = together(comm, _WHAT, verify)
-    if damage := next((verdict for verdict in verdicts if isinstance(verdict, str)), None):
-        return damage
-    # Ranks that opened it before and after it was replaced have other manifests.
-    return opened[0] if opened and len(set(verdicts)) == 1 else None
+@contextlib.contextmanager
+def _warning_of(overwritten_by: Location | None) -> Iterator[None]:
+    """A script may take a ValueError to mean that nothing has changed, and train on."""
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        if overwritten_by is None:
+            raise
+        raise RuntimeError(
+            f"{error}\nThe weights now hold a part of {overwritten_by}, so do not train on."
+        ) from error
 
 
 class Load:
@@ -197,8 +159,7 @@ class Load:
 
     @torch.no_grad()
     def read(self) -> None:
-        for stored, sharded, _, _ in self._fills.values():
-            self._reader.fill(stored, sharded.shards)
+        self._reader.fill_all((stored, one.shards) for stored, one, _, _ in self._fills.values())
         self._reader.close()
 
     def hand_over(self, device: torch.device) -> None:
@@ -212,6 +173,8 @@ class Load:
     def _explaining(self) -> Iterator[None]:
         try:
             yield
+        except Damaged:
+            raise
         except ValueError as error:
             self._reader.close()
             message = shortened(f"{self._reader.folder} does not fit this run. {error}", 4000)

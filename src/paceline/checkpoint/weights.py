@@ -4,21 +4,28 @@ import os
 import warnings
 from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from paceline._torch.compile import plain_key
-from paceline.checkpoint.agreement import on_main
+from paceline.checkpoint.agreement import on_main, together
+from paceline.checkpoint.choosing import choose, verified
 from paceline.checkpoint.format.manifest import MANIFEST, STATE, Damaged
 from paceline.checkpoint.format.reader import Reader, StoredTensor
-from paceline.checkpoint.loading import choose, verified
-from paceline.checkpoint.storage import commit
+from paceline.checkpoint.format.torch_folders import (
+    TorchReader,
+    is_torch_folder,
+    named_trees,
+    read_folder,
+)
+from paceline.checkpoint.storage import commit, storage_at
+from paceline.checkpoint.storage.base import version_of
 from paceline.group import Communicator
 from paceline.group.context import DistributedContext
 from paceline.group.shared_files import refresh
 from paceline.tensors.nested import listed
+from paceline.urls import Location, Url
 
 _WHAT = "the opening of a checkpoint"
 
@@ -27,36 +34,61 @@ def lone_comm() -> Communicator:
     return Communicator(DistributedContext(torch.device("cpu"), None, timeout=0), "alone", [0])
 
 
-def open_checkpoint(path: Path, comm: Communicator | None = None) -> Reader:
-    """One checkpoint's folder, or the newest whole one in a run's. `comm` verifies it first."""
+def open_checkpoint(path: Location, comm: Communicator | None = None) -> Reader:
+    """One checkpoint's folder, the newest whole one in a run's, or torch.distributed.checkpoint's.
+
+    `comm` verifies it first.
+    """
     comm = comm or lone_comm()
+    if isinstance(path, Url):
+        together(comm, _WHAT, path.check)
+    if on_main(comm, _WHAT, partial(is_torch_folder, path)):
+        readers = []
+        together(
+            comm, _WHAT, lambda: readers.append(TorchReader(path, named_trees(read_folder(path))))
+        )
+        return readers[0]
+    reader = _open_own(path, comm)
+    together(comm, _WHAT, lambda: reader.names)  # Reading may fail on one process.
+    return reader
+
+
+def _open_own(path: Location, comm: Communicator) -> Reader:
     for _ in range(3):  # Another job may be saving this step again.
         if name := on_main(comm, _WHAT, partial(_name_if_one, path)):
-            if isinstance(whole := verified(comm, path.parent / name, None), str):
+            if isinstance(whole := verified(comm, storage_at(path.parent), name, None), str):
                 raise Damaged(whole)
             if whole is not None:
                 return Reader(*whole, comm.rank, comm.size)
-    choice = choose(comm, path, None) if on_main(comm, _WHAT, partial(_is_dir, path)) else None
+    is_dir = on_main(comm, _WHAT, partial(_is_dir, path))
+    choice = choose(comm, storage_at(path), None, {}) if is_dir else None
     if choice is None or choice.found is None:
-        inner = sorted({str(found.parents[1]) for found in path.glob(f"*/step-*/{MANIFEST}")})
+        inner = sorted({str(found.parent.parent) for found in path.glob(f"*/step-*/{MANIFEST}")})
         fix = "Give the folder that Checkpoints was given, or a step-NNNNNNNN in it."
         raise ValueError(
             f"{path} is neither a checkpoint, with a {MANIFEST} and a {STATE}, nor a folder of "
             f"them. {f'Give one of {listed(inner)}.' if inner else fix}"
         )
     for notice in choice.notices() if comm.rank == 0 else ():
-        warnings.warn(notice, stacklevel=2)
+        warnings.warn(notice, stacklevel=3)
     return Reader(*choice.found, comm.rank, comm.size)
 
 
-def _name_if_one(path: Path) -> str | None:
-    refresh(path)
-    one = commit.current(path) if path.name else path
+def _name_if_one(path: Location) -> str | None:
+    one = path
+    if isinstance(path, Url):
+        if path.parent == path:
+            return None
+        if (version := version_of(path.name)) and not version.number:  # The step's newest save.
+            one = path.parent / storage_at(path.parent).saved_steps().get(version.step, path.name)
+    elif path.name:
+        refresh(path)
+        one = commit.current(path)
     return (one.name or ".") if (one / STATE).exists() and (one / MANIFEST).exists() else None
 
 
-def _is_dir(path: Path) -> bool:
-    if not os.path.lexists(path):
+def _is_dir(path: Location) -> bool:
+    if not (path.exists() if isinstance(path, Url) else os.path.lexists(path)):
         raise FileNotFoundError(f"{path} does not exist.")
     return path.is_dir()
 

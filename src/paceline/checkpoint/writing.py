@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable
-from pathlib import Path
 
 from paceline.checkpoint.agreement import on_main, together
 from paceline.checkpoint.format.manifest import (
@@ -12,41 +11,41 @@ from paceline.checkpoint.format.manifest import (
     tensor_file,
     write_json,
 )
-from paceline.checkpoint.format.tensor_files import Written, write_tensors
+from paceline.checkpoint.format.tensor_files import Contents, Written, write_tensors
+from paceline.checkpoint.format.uploaded import block_checksums
 from paceline.checkpoint.staging import Snapshot
-from paceline.checkpoint.storage import commit
+from paceline.checkpoint.storage import Storage
 from paceline.group import Communicator
 from paceline.group.exiting import before_exit
-from paceline.group.shared_files import await_path
 from paceline.group.transport import is_transport_error
+from paceline.urls import Location
 
 
-def write_checkpoint(
-    comm: Communicator, snapshot: Snapshot, step: int, target: Path, claim: Callable[[], None]
-) -> None:
-    """Raises on every process where it fails on any. The main one first calls `claim`."""
-    partial, what = commit.staging_path(target), f"the writing of step {step}'s checkpoint"
+def write_checkpoint(comm: Communicator, snapshot: Snapshot, step: int, storage: Storage) -> None:
+    """Raises on every process where it fails on any."""
+    what, begun = f"the writing of step {step}'s checkpoint", []
 
     def begin() -> str:
-        claim()
-        partial.mkdir()
-        return partial.name
+        storage.claim()
+        begun.append(storage.begin(step))
+        return begun[0]
 
     def finish(shares: list[dict[str, Written]]) -> None:
         files = {name: file for share in shares for name, file in share.items()}
-        Manifest(step, comm.size, files).write(partial)
-        commit.publish(partial, target)
+        sizes = {name: file.size for name, file in files.items()}
+        storage.publish(begun[0], step, sizes, Manifest(step, comm.size, files).encoded())
 
     try:
-        shared = target.with_name(on_main(comm, what, begin))
-        shares = together(comm, what, lambda: _write_share(snapshot, shared, comm.rank))
+        name = on_main(comm, what, begin)
+        shares = together(comm, what, lambda: _write_share(snapshot, storage, name, comm.rank))
         on_main(comm, what, lambda: finish(shares))
     except Exception as error:
-        commit.remove(partial)  # Only the main process's exists.
-        raise _explained(error, comm, step, target.parent) from error
+        for name in begun:
+            storage.discard(name)
+        raise _explained(error, comm, step, storage.folder) from error
 
 
-def _explained(error: Exception, comm: Communicator, step: int, folder: Path) -> Exception:
+def _explained(error: Exception, comm: Communicator, step: int, folder: Location) -> Exception:
     where = f"saved to {folder}; earlier checkpoints are whole."
     if error is comm.recorder.failure:  # The job's, such as a write that outlasted the timeout.
         return type(error)(f"Step {step} may not have been {where} {error}")
@@ -57,17 +56,21 @@ def _explained(error: Exception, comm: Communicator, step: int, folder: Path) ->
     return RuntimeError(f"Step {step} was not {where} {error}")
 
 
-def _write_share(snapshot: Snapshot, partial: Path, rank: int) -> dict[str, Written]:
-    await_path(partial)
+def _write_share(snapshot: Snapshot, storage: Storage, name: str, rank: int) -> dict[str, Written]:
+    partial, process = storage.enter(name), snapshot.process
+    if storage.has_block_checksums:
+        process = process | {"blocks": block_checksums(Contents(snapshot.tensors))}
     files = {tensor_file(rank): write_tensors(partial / tensor_file(rank), snapshot.tensors)}
-    files[process_file(rank)] = write_json(partial / process_file(rank), snapshot.process)
+    files[process_file(rank)] = write_json(partial / process_file(rank), process)
     if rank == 0:
         files[STATE] = write_json(partial / STATE, snapshot.state)
     return files
 
 
 class Write:
-    def __init__(self, folder: Path, work: Callable[[], None], open_writes: list["Write"]) -> None:
+    def __init__(
+        self, folder: Location, work: Callable[[], None], open_writes: list["Write"]
+    ) -> None:
         self.folder = folder
         self.error: BaseException | None = None
         self._open_writes = open_writes
@@ -114,10 +117,10 @@ class Background:
         self._writes: list[Write] = []  # Running, or failed without anyone having been told.
         before_exit(self._finish)
 
-    def start(self, folder: Path, work: Callable[[], None]) -> Write:
+    def start(self, folder: Location, work: Callable[[], None]) -> Write:
         return Write(folder, work, self._writes)
 
-    def join(self, folder: Path) -> None:
+    def join(self, folder: Location) -> None:
         """Wait for writes to `folder`, whichever object began them."""
         for write in list(self._writes):
             if write.folder == folder:

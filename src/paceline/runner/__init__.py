@@ -1,6 +1,7 @@
 """`Runner`: a small trainer, made of public names only. Copy its folder when you outgrow it."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +15,7 @@ import paceline
 from paceline import DDP, Checkpoints, Engine, Group, Loss, Step, Steps, Strategy, metrics, tracking
 
 from .attributes import find_registered, has_state, measures, optimizers_by_model
-from .changes import Changes, limits, plain
+from .changes import Changes, checkpoints_root, limits, plain
 from .history import History, Values
 
 T = TypeVar("T")
@@ -33,6 +34,7 @@ class Runner:
         """Train, or resume the run in the folder."""
 
         folder: Path  # For the log and the checkpoints. A run that is there is resumed.
+        checkpoints_url: str | None = None  # Keep the checkpoints there: s3://bucket/run, say.
         batches_per_step: int  # Counted over all processes.
         epochs: int | None = None  # One, where max_steps is not given either.
         max_steps: int | None = None
@@ -55,6 +57,8 @@ class Runner:
         skip: tuple[str, ...] = ()
 
         def __post_init__(self) -> None:
+            if re.match(r"\w\w+:/", str(self.folder)):
+                raise ValueError(f"folder='{self.folder}' is a URL. Give that as checkpoints_url.")
             self.folder = Path(self.folder).expanduser()
             for name in ("log_every", "evaluate_every", "save_every", "patience"):
                 value = getattr(self, name)
@@ -202,7 +206,8 @@ class Runner:
             optimizers = [f"{name}.optimizer" for name in self.engines]
             step = self._best.load(skip=["_steps.settings", *optimizers])
         if step is None:
-            raise ValueError(f"{self.settings.folder} has no best checkpoint. Set best, and fit().")
+            root = checkpoints_root(self.settings)
+            raise ValueError(f"{root} has no best checkpoint. Set best, and fit().")
         return step
 
     def _resume(self, history: History) -> None:
@@ -271,11 +276,11 @@ class Runner:
             state = self._with_engines(find_registered(vars(self)))
             state |= {"_steps": steps, "_history": history}
             self._values = history.values = Values(vars(self), self.world)
-            folder, only = self.settings.folder, self.settings.trainable_only
+            folder, only = checkpoints_root(self.settings), self.settings.trainable_only
             if only:  # A load needs the frozen ones in place.
                 self._init_weights()
             self._checkpoints, self._best = (
-                Checkpoints(self.world, folder / name, state, keep=keep, trainable_only=only)
+                Checkpoints(self.world, f"{folder}/{name}", state, keep=keep, trainable_only=only)
                 for name, keep in (("checkpoints", self.settings.keep), ("best", 1))
             )
             self._history = history

@@ -17,8 +17,12 @@ _LIMITS = ("epochs", "max_steps")
 _TAKE_EFFECT = (*_LIMITS, "precision", "clip_norm", "bitwise")  # From the saved step on.
 _FREE = (  # These have no part in what the run computes.
     *("folder", "strategy", "compile", "log_every", "evaluate_every", "save_every", "unit", "keep"),
-    *("best", "best_is", "patience", "trainable_only", "skip"),
+    *("best", "best_is", "patience", "trainable_only", "skip", "checkpoints_url"),
 )
+
+
+def checkpoints_root(settings: Any) -> str:
+    return str(settings.checkpoints_url or settings.folder).rstrip("/")
 
 
 class Changes:
@@ -36,7 +40,9 @@ class Changes:
         self._settings, self._setups, self._counted = settings, setups, counted
         self._saved = History()
         with warnings.catch_warnings(action="ignore"):  # The whole load repeats them.
-            peek = Checkpoints(world, settings.folder / "checkpoints", {"_history": self._saved})
+            peek = Checkpoints(
+                world, f"{checkpoints_root(settings)}/checkpoints", {"_history": self._saved}
+            )
             is_new = peek.load() is None
         names = [one.name for one in fields(settings) if one.compare and one.name not in _FREE]
         self._now = now = {name: plain(getattr(settings, name)) for name in names}

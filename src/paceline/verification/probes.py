@@ -28,6 +28,7 @@ from torch.optim.optimizer import (
 
 from paceline import compat
 from paceline.checkpoint import Checkpoints
+from paceline.checkpoint.storage import Storage, storage_at
 from paceline.compat.state import is_initialized
 from paceline.data import Step, Steps
 from paceline.data.checks import fingerprint_batch
@@ -39,6 +40,7 @@ from paceline.optim.optimizers import parameters_of
 from paceline.parallel import DDP, FSDP
 from paceline.tensors.rng import derive_seed, global_rng_state
 from paceline.tracking import Tracker
+from paceline.urls import Location
 from paceline.verification import accelerate_probes, records, variables, wrapping
 from paceline.verification.accelerate_probes import AccelerateProbes
 from paceline.verification.snapshots import Snapshots
@@ -119,7 +121,7 @@ class _Saving:
         self._writer = writer
         self._folder = folder
         self._may_resume = may_resume
-        self._originals: dict[Path, Path] = {}
+        self._originals: dict[Location, Storage] = {}
         self._loads = itertools.count()
 
     def install(self) -> None:
@@ -129,17 +131,17 @@ class _Saving:
     def _init(self, init: Any, checkpoints: Checkpoints, /, *args: Any, **kwargs: Any) -> None:
         init(checkpoints, *args, **kwargs)
         own = self._folder / f"checkpoints-{derive_seed(checkpoints._folder):x}"
-        self._originals[own], checkpoints._folder = checkpoints._folder, own
+        self._originals[own], checkpoints._storage = checkpoints._storage, storage_at(own)
 
     def _load(self, load: Any, checkpoints: Checkpoints, /, *args: Any, **kwargs: Any) -> Any:
-        own = checkpoints._folder
-        if own.exists() or not self._may_resume:
+        own = checkpoints._storage
+        if own.folder.exists() or not self._may_resume:
             return load(checkpoints, *args, **kwargs)
-        checkpoints._folder = self._originals[own]
+        checkpoints._storage = self._originals[own.folder]
         try:
             step = load(checkpoints, *args, **kwargs)
         finally:
-            checkpoints._folder = own
+            checkpoints._storage = own
         self._writer.write(records.Resumed(next(self._loads), step))
         return step
 

@@ -3,17 +3,18 @@
 import errno
 import json
 import os
-import stat
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Any, BinaryIO
+from io import BufferedIOBase
+from pathlib import PurePosixPath, PureWindowsPath
+from typing import Any, Protocol
 
 import xxhash
 
 from paceline.checkpoint.format.tensor_files import Written, write_file
-from paceline.checkpoint.storage.pinning import MANIFEST as MANIFEST, PinnedFolder, Replaced
+from paceline.checkpoint.storage.pinning import MANIFEST as MANIFEST, Replaced
+from paceline.urls import Location
 
 FORMAT = 1
 STATE = "state.json"
@@ -27,6 +28,20 @@ class Damaged(ValueError):
     """A file is not as it was written. An older checkpoint may still be whole."""
 
 
+class OpenFolder(Protocol):
+    """One checkpoint's files, which stay that checkpoint's whatever another job saves."""
+
+    @property
+    def path(self) -> Location: ...
+
+    def reading(self, name: str) -> AbstractContextManager[BufferedIOBase]: ...
+
+    def expect(self, spans: Iterable[tuple[str, int, int]]) -> None:
+        """These will be read next, in this order. Each is a file's name, a start and a size."""
+
+    def close(self) -> None: ...
+
+
 def process_file(rank: int) -> str:
     return f"process-{rank:05}.json"
 
@@ -35,8 +50,8 @@ def tensor_file(rank: int) -> str:
     return f"tensors-{rank:05}.safetensors"
 
 
-def write_json(path: Path, document: Any, indent: int | None = None) -> Written:
-    return write_file(path, [json.dumps(document, indent=indent, allow_nan=False).encode(), b"\n"])
+def write_json(path: Location, document: Any) -> Written:
+    return write_file(path, [json.dumps(document, allow_nan=False).encode(), b"\n"])
 
 
 @dataclass(frozen=True)
@@ -45,18 +60,18 @@ class Manifest:
     processes: int
     files: Mapping[str, Written]
 
-    def write(self, folder: Path) -> None:
+    def encoded(self) -> bytes:
         files = {name: file._asdict() for name, file in sorted(self.files.items())}
         body = {"format": FORMAT, "step": self.step, "processes": self.processes, "files": files}
-        write_json(folder / MANIFEST, body | {"checksum": _checksum(body)}, indent=2)
+        return json.dumps(body | {"checksum": _checksum(body)}, indent=2).encode() + b"\n"
 
     @classmethod
-    def read(cls, pinned: PinnedFolder) -> "Manifest":
+    def read(cls, pinned: OpenFolder) -> "Manifest":
         """Raises `Damaged`, or a plain ValueError for one that must not be passed over."""
         folder, path = pinned.path, pinned.path / MANIFEST
         try:
             with noticing_damage(path), pinned.reading(MANIFEST) as file:
-                if (size := _size_of(file, path)) > _MOST_BYTES:
+                if (size := _size_of(file)) > _MOST_BYTES:
                     raise Damaged(f"{path} has {size:,} bytes, which is too many for a manifest")
                 body = json.loads(file.read(size))
             version, names = body["format"], list(body.get("files", ()))
@@ -86,14 +101,14 @@ class Manifest:
             pass
         raise Damaged(f"{path} does not list the files of a checkpoint")
 
-    def verify(self, folder: PinnedFolder, rank: int = 0, size: int = 1) -> None:
+    def verify(self, folder: OpenFolder, rank: int = 0, size: int = 1) -> None:
         """Read this process's share of the files, and raise `Damaged` where one has changed."""
         largest_first = sorted(self.files.items(), key=lambda item: -item[1].size)
         block = memoryview(bytearray(2**20))
         for name, written in largest_first[rank::size]:
             path, digest = folder.path / name, xxhash.xxh3_128()
             with noticing_damage(path), folder.reading(name) as file:
-                if (found := _size_of(file, path)) != written.size:
+                if (found := _size_of(file)) != written.size:
                     raise Damaged(f"{path} has {found} bytes in place of {written.size}")
                 while count := file.readinto(block):
                     digest.update(block[:count])
@@ -116,15 +131,14 @@ def _leads_outside(name: str) -> bool:
     return any(path.anchor or ".." in path.parts for path in paths)
 
 
-def _size_of(file: BinaryIO, path: Path) -> int:
-    found = os.fstat(file.fileno())
-    if not stat.S_ISREG(found.st_mode):
-        raise Damaged(f"{path} is not a file")
-    return found.st_size
+def _size_of(file: BufferedIOBase) -> int:
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    return size
 
 
 @contextmanager
-def noticing_damage(path: Path) -> Iterator[None]:
+def noticing_damage(path: Location) -> Iterator[None]:
     try:
         yield
     except Replaced:

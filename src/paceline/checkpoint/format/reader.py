@@ -2,22 +2,27 @@
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from paceline.checkpoint.format.manifest import STATE, Manifest, process_file, tensor_file
+from paceline.checkpoint.format.manifest import (
+    STATE,
+    Manifest,
+    OpenFolder,
+    process_file,
+    tensor_file,
+)
 from paceline.checkpoint.format.regions import CHUNK_BYTES, Region, cut, overlaps, tiles
 from paceline.checkpoint.format.tensor_files import read_into, read_starts
 from paceline.checkpoint.format.tensors import is_raw
 from paceline.checkpoint.format.values import Decoder, dtype_named
-from paceline.checkpoint.storage.pinning import PinnedFolder
 from paceline.group import PerProcess
 from paceline.tensors.sharded import Index, Shard
+from paceline.urls import Location
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,11 +36,22 @@ class StoredTensor:
     writers: list[int]
 
 
+class _Read(NamedTuple):
+    """Whole rows of a chunk, of which `target` takes the part `wanted`."""
+
+    writer: int
+    start: int
+    shape: Index
+    dtype: torch.dtype
+    wanted: tuple[slice, ...]
+    target: Tensor
+
+
 class Reader:
     """Reads for process `rank` of `size`, whatever their number was at the save."""
 
     def __init__(
-        self, folder: PinnedFolder, manifest: Manifest, rank: int = 0, size: int = 1
+        self, folder: OpenFolder, manifest: Manifest, rank: int = 0, size: int = 1
     ) -> None:
         self.folder = folder.path
         self.close = folder.close
@@ -81,6 +97,25 @@ class Reader:
 
     def fill(self, stored: StoredTensor, shards: Sequence[Shard]) -> None:
         """Copy into parts of a tensor, reading only the stored rows that they need."""
+        self.fill_all([(stored, shards)])
+
+    def fill_all(self, fills: Iterable[tuple[StoredTensor, Sequence[Shard]]]) -> None:
+        """In the files' own order, so that neighbours are fetched together."""
+        reads = [read for stored, shards in fills for read in self._reads(stored, shards)]
+        reads.sort(key=lambda read: (read.writer, read.start))
+        self._pinned.expect(
+            (tensor_file(read.writer), read.start, math.prod(read.shape) * read.dtype.itemsize)
+            for read in reads
+        )
+        for writer, start, shape, dtype, wanted, target in reads:
+            if is_raw(target) and (target.shape, target.dtype) == (shape, dtype):
+                self._read_into(target, writer, start)
+            else:
+                rows = self._rows.tensor(shape, dtype)
+                self._read_into(rows, writer, start)
+                target.copy_(rows[wanted])
+
+    def _reads(self, stored: StoredTensor, shards: Sequence[Shard]) -> Iterator[_Read]:
         wanted = [Region(offsets, tuple(part.shape)) for offsets, part in shards]
         for overlap in overlaps(stored.regions, wanted):
             chunk, writer = stored.regions[overlap.stored], stored.writers[overlap.stored]
@@ -93,14 +128,11 @@ class Reader:
             if shape:
                 row_bytes = chunk.numel // chunk.sizes[0] * stored.dtype.itemsize
                 start += overlap.in_stored.offsets[0] * row_bytes
-            if is_raw(target) and (target.shape, target.dtype) == (shape, stored.dtype):
-                self._read_into(target, writer, start)
-            else:
-                rows = self._rows.tensor(shape, stored.dtype)
-                self._read_into(rows, writer, start)
-                # The rows begin where the overlap does; the other dimensions, at the chunk's edge.
-                origin = (*overlap.in_stored.offsets[:1], *(0 for _ in shape[1:]))
-                target.copy_(rows[overlap.in_stored.slices(origin)])
+            # The rows begin where the overlap does; the other dimensions, at the chunk's edge.
+            origin = (*overlap.in_stored.offsets[:1], *(0 for _ in shape[1:]))
+            yield _Read(
+                writer, start, shape, stored.dtype, overlap.in_stored.slices(origin), target
+            )
 
     def _read_into(self, tensor: Tensor, writer: int, start: int) -> None:
         with self._pinned.reading(tensor_file(writer)) as file:
@@ -128,7 +160,7 @@ class Reader:
 class _File(Decoder):
     """A JSON file: trees, and the table of the tensors that they name."""
 
-    def __init__(self, reader: Reader, document: Any, path: Path, processes: int) -> None:
+    def __init__(self, reader: Reader, document: Any, path: Location, processes: int) -> None:
         self.document = document
         self._reader = reader
         self._path = path

@@ -9,34 +9,16 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from io import BufferedReader
-from pathlib import Path
-from typing import NamedTuple
+from io import BufferedIOBase
+from typing import BinaryIO, NamedTuple
 
 import torch
 import xxhash
 from torch import Tensor
 
+from paceline.tensors.dtypes import DTYPE_CODES
 from paceline.tensors.memory import as_bytes
-
-DTYPE_CODES = {
-    torch.bool: "BOOL",
-    torch.uint8: "U8",
-    torch.uint16: "U16",
-    torch.uint32: "U32",
-    torch.uint64: "U64",
-    torch.int8: "I8",
-    torch.int16: "I16",
-    torch.int32: "I32",
-    torch.int64: "I64",
-    torch.float8_e4m3fn: "F8_E4M3",
-    torch.float8_e5m2: "F8_E5M2",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.float32: "F32",
-    torch.float64: "F64",
-    torch.complex64: "C64",
-}
+from paceline.urls import Location, Url
 
 
 class Streamed(NamedTuple):
@@ -56,32 +38,54 @@ class Written(NamedTuple):
     checksum: str
 
 
-def write_file(path: Path, blocks: Iterable[bytes | memoryview]) -> Written:
-    """Write a new file and sync it to disk."""
-    digest, size = xxhash.xxh3_128(), 0
-    with open(path, "xb") as file:
+class Contents:
+    """The bytes of a file of these tensors, as often as they are asked for.
+
+    A dtype that safetensors lacks is written as bytes, with one more dimension.
+    """
+
+    def __init__(self, tensors: Mapping[str, Tensor | Streamed]) -> None:
+        self._tensors = tensors
+
+    def __iter__(self) -> Iterator[bytes | memoryview]:
+        return _contents(self._tensors)
+
+
+def write_file(path: Location, blocks: list[bytes] | Contents) -> Written:
+    """Write a new file, and wait until it is on the disk or in the store."""
+
+    def fill(file: BinaryIO) -> Written:
+        digest, size = xxhash.xxh3_128(), 0
         for block in blocks:
-            size += file.write(block)
+            file.write(block)
             digest.update(block)
+            size += len(block)
+        return Written(size, digest.hexdigest())
+
+    if isinstance(path, Url):
+        return path.write(fill)
+    with open(path, "xb") as file:
+        written = fill(file)
         file.flush()
         os.fsync(file.fileno())
-    return Written(size, digest.hexdigest())
+    return written
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor | Streamed]) -> Written:
-    """A dtype that safetensors lacks is written as bytes, with one more dimension."""
-    return write_file(path, _contents(tensors))
+def write_tensors(path: Location, tensors: Mapping[str, Tensor | Streamed]) -> Written:
+    return write_file(path, Contents(tensors))
 
 
-def read_starts(file: BufferedReader) -> dict[str, int]:
+def read_starts(file: BufferedIOBase) -> dict[str, int]:
     """Where in the file each tensor's bytes begin."""
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
     length = int.from_bytes(file.read(8), "little")
-    header = json.loads(file.read(min(length, os.fstat(file.fileno()).st_size)))
+    header = json.loads(file.read(min(length, size)))
     header.pop("__metadata__", None)
     return {name: 8 + length + entry["data_offsets"][0] for name, entry in header.items()}
 
 
-def read_into(tensor: Tensor, file: BufferedReader, start: int) -> None:
+def read_into(tensor: Tensor, file: BufferedIOBase, start: int) -> None:
     """Fill a contiguous CPU tensor with the file's bytes from `start` on."""
     memory = as_bytes(tensor).numpy().data
     file.seek(start)

@@ -6,7 +6,7 @@ No code from a file runs. torch's own reader unpickles `.metadata` without any l
 
 import io
 import pickle
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,11 +19,13 @@ from paceline.checkpoint.format.manifest import Manifest
 from paceline.checkpoint.format.reader import Reader, StoredTensor
 from paceline.checkpoint.format.regions import Region, overlaps, tiles
 from paceline.checkpoint.format.tensors import identity
+from paceline.checkpoint.format.uploaded import UploadedFolder
 from paceline.checkpoint.format.values import is_named_tuple
 from paceline.checkpoint.storage.pinning import PinnedFolder
 from paceline.tensors.nested import refill
 from paceline.tensors.rng import global_rng_state
 from paceline.tensors.sharded import Shard, ShardedValue
+from paceline.urls import Location, Url, read_span, size_of
 
 METADATA = ".metadata"
 
@@ -44,8 +46,10 @@ class Chunked(StoredTensor):
 class TorchReader(Reader):
     """Offers such trees, by name, to whatever reads Paceline's own checkpoints."""
 
-    def __init__(self, path: Path, trees: Mapping[str, Any]) -> None:
-        super().__init__(PinnedFolder(path if path.is_dir() else path.parent), Manifest(0, 1, {}))
+    def __init__(self, path: Location, trees: Mapping[str, Any]) -> None:
+        at = path if path.is_dir() else path.parent
+        folder = UploadedFolder(at) if isinstance(at, Url) else PinnedFolder(at)
+        super().__init__(folder, Manifest(0, 1, {}))
         self.folder = path
         self._trees = trees
         self._metas: dict[Chunked, Tensor] = {}
@@ -64,9 +68,10 @@ class TorchReader(Reader):
         """The files hold none, so the generators stay as they are."""
         return global_rng_state(torch.device("cpu"))
 
-    def fill(self, stored: StoredTensor, shards: Sequence[Shard]) -> None:
-        assert isinstance(stored, Chunked)
-        stored.fill(shards)
+    def fill_all(self, fills: Iterable[tuple[StoredTensor, Sequence[Shard]]]) -> None:
+        for stored, shards in fills:
+            assert isinstance(stored, Chunked)
+            stored.fill(shards)
 
     def _meta(self, place: str, stored: Sequence[Chunked]) -> Tensor:
         if stored[0] not in self._metas:
@@ -74,19 +79,27 @@ class TorchReader(Reader):
         return self._metas[stored[0]]
 
 
-def is_torch_folder(path: Path) -> bool:
+def is_torch_folder(path: Location) -> bool:
     return (path / METADATA).is_file()
 
 
-def read_folder(folder: Path) -> dict[str, Any]:
+def read_folder(folder: Location) -> dict[str, Any]:
     """The state dict that torch.distributed.checkpoint saved. Raises ValueError or OSError."""
-    with open(folder / METADATA, "rb") as file:
+    with io.BytesIO((folder / METADATA).read_bytes()) as file:
         try:
             return _Folder(folder, _MetadataUnpickler(file).load()).tree()
         except _MALFORMED as error:
             raise ValueError(
                 f"{folder / METADATA} is damaged, or is not torch.distributed.checkpoint's: {error}"
             ) from error
+
+
+def named_trees(state: dict[str, Any]) -> dict[str, Any]:
+    """Its dicts by their keys. Weights may also lie at the top, and are then called "model"."""
+    trees = {key: item for key, item in state.items() if isinstance(item, dict)}
+    if weights := {key: item for key, item in state.items() if isinstance(item, Chunked)}:
+        trees.setdefault("model", weights)
+    return trees
 
 
 def join_states(states: Sequence[Any], origin: Path) -> Any:
@@ -167,13 +180,13 @@ class _MetadataUnpickler(pickle.Unpickler):
 
 
 class _Folder:
-    def __init__(self, path: Path, metadata: Any) -> None:
+    def __init__(self, path: Location, metadata: Any) -> None:
         self._path = path
         self._entries = metadata.fields["state_dict_metadata"]
         self._places = metadata.fields.get("planner_data") or {}
-        self._spans: dict[tuple[str, Any], tuple[Path, int, int]] = {}
+        self._spans: dict[tuple[str, Any], tuple[Location, int, int]] = {}
         self._last: tuple[Any, Any] = None, None
-        ends: dict[Path, int] = {}
+        ends: dict[Location, int] = {}
         for index, span in metadata.fields["storage_data"].items():
             name, start, size = map(span.fields.get, ("relative_path", "offset", "length"))
             if Path(name).name != name or name == "..":
@@ -183,7 +196,7 @@ class _Folder:
             self._spans[index.fields["fqn"], index.fields.get("offset")] = path / name, start, size
             ends[path / name] = max(ends.get(path / name, 0), start + size)
         for file, end in ends.items():
-            if (found := file.stat().st_size) < end:
+            if (found := size_of(file)) < end:
                 raise ValueError(f"{file} has {found} bytes in place of {end}.")
 
     def tree(self) -> dict[str, Any]:
@@ -225,9 +238,7 @@ class _Folder:
 
     def _load(self, key: str, offsets: Any) -> Any:
         path, start, size = self._spans[key, offsets]
-        with open(path, "rb") as file:
-            file.seek(start)
-            contents = io.BytesIO(file.read(size))
+        contents = io.BytesIO(read_span(path, start, size))
         try:
             return torch.load(contents, map_location="cpu", weights_only=True)
         except (pickle.UnpicklingError, RuntimeError, EOFError) as error:

@@ -9,8 +9,10 @@ from pathlib import Path
 
 from torch import Tensor
 
-from paceline.checkpoint.format.tensor_files import DTYPE_CODES, Streamed, write_file, write_tensors
+from paceline.checkpoint.format.tensor_files import Streamed, write_file, write_tensors
 from paceline.checkpoint.storage import commit
+from paceline.tensors.dtypes import DTYPE_CODES
+from paceline.urls import Location
 
 Weights = Mapping[str, Tensor | Streamed]
 
@@ -28,12 +30,12 @@ def parse_size(size: int | str) -> int:
     return count
 
 
-def weight_files(folder: Path, name: str = "model.safetensors") -> list[Path]:
+def weight_files(folder: Location, name: str = "model.safetensors") -> list[Location]:
     """The files of an earlier `write_weights`, the one that a reader opens first at the front."""
     stem = re.escape(name.removesuffix(".safetensors"))
     ours = re.compile(rf"{stem}(-\d{{5}}-of-\d{{5}})?\.safetensors|{re.escape(name)}\.index\.json")
     found = [path for path in folder.glob("*") if ours.fullmatch(path.name)]
-    return sorted(found, reverse=True)
+    return sorted(found, key=lambda path: path.name, reverse=True)
 
 
 def write_weights(

@@ -8,8 +8,9 @@ import contextlib
 import errno
 import fcntl
 import os
+import stat
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from io import BufferedReader
 from pathlib import Path
 
@@ -31,7 +32,7 @@ class PinnedFolder:
             raise Replaced(f"{path} has been removed.") from None
         held = contextlib.ExitStack()
         held.callback(os.close, self._folder)
-        self.close = weakref.finalize(self, held.close)
+        self._close = weakref.finalize(self, held.close)
         # A missing manifest is for its reader to report, and some file systems have no locks.
         with contextlib.suppress(OSError):
             manifest = held.enter_context(self.open(MANIFEST))
@@ -47,6 +48,12 @@ class PinnedFolder:
 
         return open(name, "rb", opener=opener)
 
+    def expect(self, spans: Iterable[tuple[str, int, int]]) -> None:
+        """The kernel reads ahead by itself."""
+
+    def close(self) -> None:
+        self._close()
+
     def is_in_place(self) -> bool:
         return names_open_file(self.path, self._folder)
 
@@ -55,6 +62,8 @@ class PinnedFolder:
         """`open`, with errors that give the whole path, and tell a removal from a fault."""
         try:
             with self.open(name) as file:
+                if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                    raise OSError(errno.EISDIR, "It is not a file")
                 yield file
         except OSError as error:
             if not self.is_in_place():

@@ -16,7 +16,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from paceline.checkpoint.format.tensor_files import DTYPE_CODES, read_starts
+from paceline.checkpoint.format.tensor_files import read_starts
 from paceline.checkpoint.storage import commit
 from paceline.compat.big_models.placement import set_module_tensor_to_device
 from paceline.compat.big_models.sizes import as_dtype, lineage
@@ -24,8 +24,6 @@ from paceline.tensors.memory import as_bytes
 
 PathLike = str | os.PathLike[str]
 Index = dict[str, Any]
-
-_DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
 
 
 class Stored(NamedTuple):
@@ -41,7 +39,7 @@ def read_header(path: PathLike) -> dict[str, Stored]:
         with safe_open(path, "pt") as checked, open(path, "rb") as file:
             parts = {name: (at, checked.get_slice(name)) for name, at in read_starts(file).items()}
             return {
-                name: Stored(at, _DTYPES.get(part.get_dtype()), part.get_shape())
+                name: Stored(at, DTYPES_BY_CODE.get(part.get_dtype()), part.get_shape())
                 for name, (at, part) in parts.items()
             }
     except SafetensorError as error:

@@ -14,7 +14,7 @@ from paceline.checkpoint.agreement import together
 from paceline.checkpoint.format.torch_folders import TorchReader, join_states
 from paceline.checkpoint.loading import Load
 from paceline.checkpoint.skipping import Skip
-from paceline.checkpoint.storage.folder import saved_steps
+from paceline.checkpoint.storage import storage_at
 from paceline.compat.checkpoint import files
 from paceline.compat.data import loops
 from paceline.group.shared_files import refresh
@@ -26,7 +26,7 @@ _OBJECT = "state"
 
 def is_saved(folder: Path) -> bool:
     refresh(folder)
-    return folder.is_dir() and bool(saved_steps(folder))
+    return folder.is_dir() and bool(storage_at(folder).saved_steps())
 
 
 def save(folder: Path, name: str, part: Any) -> None:
