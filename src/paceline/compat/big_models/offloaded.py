@@ -20,6 +20,7 @@ from paceline.checkpoint.format.tensor_files import read_starts
 from paceline.checkpoint.storage import commit
 from paceline.compat.big_models.placement import set_module_tensor_to_device
 from paceline.compat.big_models.sizes import as_dtype, lineage
+from paceline.tensors.dtypes import DTYPES_BY_CODE
 from paceline.tensors.memory import as_bytes
 
 PathLike = str | os.PathLike[str]
