@@ -11,7 +11,8 @@ ON_SIMULATED := PYTHONPATH=$(CURDIR)/tests/simulated
 
 export TORCH_EXTENSIONS_DIR := $(CURDIR)/.cache/torch_extensions
 OWN_PATH := $(PATH)
-export PATH := $(abspath $(BIN)):$(PATH)
+SERVERS := $(CURDIR)/.cache/servers
+export PATH := $(abspath $(BIN)):$(PATH):$(SERVERS)/bin
 
 .PHONY: demo test lint test-integration test-simulated test-gpu rehearse-gpu test-latest test-oldest bench simulated-device bytecode
 
@@ -27,8 +28,8 @@ lint: $(VENV)/dev.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Needs Open MPI's mpirun, and downloads a few small models.
-test-integration: $(VENV)/dev.installed bytecode
+# Needs Open MPI's mpirun and micromamba, and downloads a few small models.
+test-integration: $(VENV)/dev.installed bytecode $(SERVERS)/bin/weed
 	$(PYTEST) tests/integration
 
 # On the simulated accelerator in tests/simulated. Building it needs a C++ compiler.
@@ -64,6 +65,10 @@ simulated-device:
 # Under PYTHONDONTWRITEBYTECODE, each of the tests' many processes would compile the package again.
 bytecode: | $(BIN)/python
 	$(BIN)/python -m compileall -q src
+
+# The S3 server of the integration tests.
+$(SERVERS)/bin/weed:
+	micromamba create -q -y -p $(SERVERS) -c conda-forge seaweedfs=4.18
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -216,7 +216,7 @@ class Engine:
     def load_weights(
         self, path: str | os.PathLike[str], *, strict: bool = True, name: str | None = None
     ) -> Unmatched:
-        """Fill the model from a safetensors file, a folder of them, or a checkpoint.
+        """Fill the model from a safetensors file, a folder of them, or a checkpoint; or their URL.
 
         Every process calls it, and reads only what it holds. With `strict=False`, keys on only one
         side are passed over, and returned as `missing_keys` and `unexpected_keys`. `name`

@@ -94,9 +94,9 @@ def _beat(url: Url, holder: str, ending: threading.Event, disowned: threading.Ev
 
 
 def _release(ending: threading.Event, thread: threading.Thread) -> None:
-    """The thread writes, since a finalizer may run inside the store's client."""
+    """The thread writes, since a finalizer may run in the store's own, which must not wait."""
     ending.set()
-    if thread is not threading.current_thread():
+    if threading.current_thread() is threading.main_thread():
         thread.join(BEAT_SECONDS)
 
 

@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,9 @@ from paceline.model.loading.files import WeightEntry, is_checkpoint, stored_tens
 from paceline.model.loading.naming import sources_by_key
 from paceline.tensors.nested import listed
 from paceline.tensors.sharded import ShardedValue, fill, parts_of
+from paceline.urls import Location, location_of
 
+T = TypeVar("T")
 Targets = Mapping[str, Tensor | ShardedValue]
 
 
@@ -41,24 +43,28 @@ def load_weights(
     targets = {
         key: value for key, value in state.items() if isinstance(value, Tensor | ShardedValue)
     }
-    if isinstance(path, str | os.PathLike) and comm.node.size < comm.size:
+    place = location_of(path) if isinstance(path, str | os.PathLike) else None
+    if isinstance(place, Path) and comm.node.size < comm.size:
         with contextlib.suppress(Unseen):  # The main process may just have written it.
-            await_on_all(comm, "load_weights", Path(path).expanduser())
-    if not comm.broadcast("load_weights", comm.rank == 0 and is_checkpoint(path)):
+            await_on_all(comm, "load_weights", place)
+    looked = _on_all(comm, "load_weights", lambda: comm.rank == 0 and is_checkpoint(path))
+    if place is None or not comm.broadcast("load_weights", looked):
         if name is not None:
-            raise ValueError(f"name={name!r}, but {path} is not a checkpoint. Leave name out.")
+            raise ValueError(
+                f"name={name!r}, but {place or path} is not a checkpoint. Leave name out."
+            )
         return _load(
-            comm, targets, lambda: _plan(model, targets, stored_tensors(path), path, strict)
+            comm, targets, lambda: _plan(model, targets, stored_tensors(path), place, strict)
         )
     # Imported late, since training does not need checkpoints.
     from paceline.model.loading.checkpoints import StoredModel
 
-    with contextlib.closing(StoredModel(comm, Path(path).expanduser(), name)) as stored:
+    with contextlib.closing(StoredModel(comm, place, name)) as stored:
         present = stored.left_out if strict else ()
         if present:
             stored.check_left_out(targets, unfilled)
         return _load(
-            comm, targets, lambda: _plan(model, targets, stored.entries(), path, strict, present)
+            comm, targets, lambda: _plan(model, targets, stored.entries(), place, strict, present)
         )
 
 
@@ -67,32 +73,41 @@ def _load(
     targets: Targets,
     plan: Callable[[], tuple[dict[str, WeightEntry], Unmatched]],
 ) -> Unmatched:
+    sources, unmatched = _on_all(comm, "load_weights", plan)
+
+    def read() -> None:
+        for key, source in sources.items():
+            if source.fill is None:
+                fill(targets[key], source.read())
+            else:
+                source.fill(targets[key])
+
+    _on_all(comm, "the end of load_weights", read)  # The files may then be replaced.
+    return unmatched
+
+
+def _on_all(comm: Communicator, what: str, work: Callable[[], T]) -> T:
+    """This process's result, once the work has succeeded on every process."""
     fault: Exception | None = None
     try:
-        sources, unmatched = plan()
-    except (OSError, ValueError, TypeError) as error:
+        result = work()
+    except (OSError, ValueError, TypeError, ImportError) as error:
         message = shortened(str(error), 4000)  # It may repeat a file's keys.
         fault = error if message == str(error) else type(error)(message)
-    faults = comm.all_gather("load_weights", fault and (type(fault), str(fault)))
+    faults = comm.all_gather(what, fault and (type(fault), str(fault)))
     if fault is not None:
         raise fault
     for rank, found in zip(comm.ranks, faults, strict=True):
         if found:
             raise found[0](f"On process {rank}: {found[1]}")
-    for key, source in sources.items():
-        if source.fill is None:
-            fill(targets[key], source.read())
-        else:
-            source.fill(targets[key])
-    comm.barrier("the end of load_weights")  # So that the files may then be replaced.
-    return unmatched
+    return result
 
 
 def _plan(
     model: nn.Module,
     targets: Targets,
     entries: dict[str, WeightEntry],
-    path: str | os.PathLike[str],
+    path: Location | None,
     strict: bool,
     present: Collection[str] = (),
 ) -> tuple[dict[str, WeightEntry], Unmatched]:

@@ -1,8 +1,7 @@
-"""A Paceline checkpoint as a source of weights."""
+"""A checkpoint, Paceline's or torch.distributed.checkpoint's, as a source of weights."""
 
 from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -13,6 +12,7 @@ from paceline.checkpoint.weights import model_name, open_checkpoint, tensors_of
 from paceline.group import Communicator
 from paceline.model.loading.files import WeightEntry
 from paceline.tensors.sharded import ShardedValue
+from paceline.urls import Location
 
 
 class StoredModel:
@@ -22,7 +22,7 @@ class StoredModel:
         left_out: the frozen weights of a save with `trainable_only`.
     """
 
-    def __init__(self, comm: Communicator, path: Path, name: str | None) -> None:
+    def __init__(self, comm: Communicator, path: Location, name: str | None) -> None:
         self._comm = comm
         self._reader = reader = open_checkpoint(path, comm)
         self.close = reader.close

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +12,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from paceline.model.loading.remote import remote_tensors, replaced
 from paceline.tensors.sharded import ShardedValue
+from paceline.urls import Location, Url, location_of, read_span, size_of
 
 _USUAL_NAMES = ("model.safetensors", "model.safetensors.index.json")
 _MOST_INDEX_BYTES = 2**26  # Enough for half a million tensors.
@@ -30,13 +33,18 @@ class WeightEntry(NamedTuple):
 
 
 def is_checkpoint(given: object) -> bool:
-    """One step's folder, or a run's that has no weight files of its own."""
+    """One step's folder, a run's without weight files of its own, or torch's sharded one."""
     if not isinstance(given, str | os.PathLike):
         return False
-    path = Path(given).expanduser()
+    path = location_of(given)
+    if isinstance(path, Url):
+        path.check()
+        if re.fullmatch(r"step-\d+", path.name) and any(path.parent.glob(f"{path.name}.*")):
+            return True
     if (path / "manifest.json").exists() and (path / "state.json").exists():
         return True
-    has_steps = any(any(path.glob(f"{at}step-*/manifest.json")) for at in ("", "*/"))
+    steps = (path.glob(f"{at}step-*/manifest.json") for at in ("", "*/"))
+    has_steps = (path / ".metadata").is_file() or any(map(any, steps))
     return has_steps and not any(path.glob("*.safetensors"))
 
 
@@ -47,7 +55,7 @@ def stored_tensors(given: str | os.PathLike[str]) -> dict[str, WeightEntry]:
             f"load_weights takes a path, not a {type(given).__name__}. "
             "Save the tensors with safetensors.torch.save_file, and pass that file."
         )
-    path = Path(given).expanduser()
+    path = location_of(given)
     if not path.exists():
         raise FileNotFoundError(
             f"{path} does not exist. Pass a safetensors file or a folder of them; for a model on "
@@ -69,18 +77,18 @@ def stored_tensors(given: str | os.PathLike[str]) -> dict[str, WeightEntry]:
     return {key: files[name][key] for key, name in places.items()}
 
 
-def _entry(folder: Path) -> Path:
+def _entry(folder: Location) -> Location:
     for name in _USUAL_NAMES:
         if (folder / name).exists():
             return folder / name
     for pattern in ("*.safetensors.index.json", "*.safetensors"):
         # macOS leaves a "._" file beside each one that it copies.
-        found = sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
+        found = sorted(path.name for path in folder.glob(pattern) if not path.name.startswith("."))
         if len(found) == 1:
-            return found[0]
+            return folder / found[0]
         if found:
             raise ValueError(
-                f"{folder} holds {found[0].name}, {found[1].name} and no {_USUAL_NAMES[1]}. "
+                f"{folder} holds {found[0]}, {found[1]} and no {_USUAL_NAMES[1]}. "
                 "Pass the one file or index to load."
             )
     raise FileNotFoundError(
@@ -89,18 +97,15 @@ def _entry(folder: Path) -> Path:
     )
 
 
-def read_index(path: Path) -> dict[str, str]:
+def read_index(path: Location) -> dict[str, str]:
     """The name of the file that holds each key."""
-    with open(path, "rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        if size > _MOST_INDEX_BYTES:
-            raise ValueError(
-                f"{path} has {size:,} bytes, and an index may have {_MOST_INDEX_BYTES:,}. "
-                "Fetch it again."
-            )
-        text = file.read(size)
+    if (size := size_of(path)) > _MOST_INDEX_BYTES:
+        raise ValueError(
+            f"{path} has {size:,} bytes, and an index may have {_MOST_INDEX_BYTES:,}. "
+            "Fetch it again."
+        )
     try:
-        index = json.loads(text)
+        index = json.loads(read_span(path, 0, size))
     except ValueError as error:
         raise ValueError(f"{path} is not valid JSON: {error}.") from None
     places = index.get("weight_map") if isinstance(index, dict) else None
@@ -109,12 +114,17 @@ def read_index(path: Path) -> dict[str, str]:
     return places
 
 
-def _contents(path: Path) -> dict[str, WeightEntry]:
-    read = functools.partial(_read, path, _identity(path))
+def _contents(path: Location) -> dict[str, WeightEntry]:
     try:
+        if isinstance(path, Url):
+            found = remote_tensors(path).items()
+            return {
+                key: WeightEntry(one.shape, one.dtype, one.read, one.fill) for key, one in found
+            }
+        read = functools.partial(_read, path, _identity(path))
         with safe_open(path, "pt") as file:
             mapped = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (no dict)
-    except SafetensorError as error:
+    except (SafetensorError, ValueError) as error:
         raise ValueError(
             f"{path} is not a whole safetensors file ({error}). If it was cut short or is a Git "
             "LFS pointer, fetch it again. Convert pickled weights (.bin, .pt) first."
@@ -131,10 +141,7 @@ def _read(path: Path, identity: object, key: str) -> Tensor:
             tensor: Tensor = file.get_tensor(key)
     finally:
         if _identity(path) != identity:
-            raise OSError(
-                f"{path} was replaced while it was being read, so the model may now hold weights "
-                "of both versions. Call load_weights again, or give it a copy."
-            )
+            raise replaced(path)
     return tensor
 
 
