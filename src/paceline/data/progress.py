@@ -78,6 +78,7 @@ class Progress:
         work: each engine's own notes on the step.
         settings: each optimizer's groups, as the step was given.
         lags: whether the engines were last given the step before, as under prefetching.
+        last_given: the token of the last step that an engine was given since then, from any Steps.
     """
 
     def __init__(self, comm: Communicator) -> None:
@@ -96,6 +97,7 @@ class Progress:
     def give(self, step: int, repeats: bool, token: object) -> None:
         """`token` is the step's own."""
         self._tokens, self.lags = (token, self._tokens[0]), False
+        self.last_given: object = None
         self.settings = {
             optimizer: [settings_of(group) for group in optimizer.param_groups]
             for optimizer in self._loops.optimizers
@@ -124,8 +126,18 @@ class Progress:
     def is_in_body(self) -> bool:
         return self.step is not None and not self._is_left
 
+    @property
+    def token(self) -> object:
+        return self._tokens[0]
+
+    @property
+    def has_work(self) -> bool:
+        """Whether an engine has finished a call since the step was given."""
+        return self._last != _TOP
+
     def note_step(self, token: object) -> None:
         """An engine is given a step, of these `Steps` or of others."""
+        self.last_given = token
         if token is self._tokens[0] or (token is self._tokens[1] and self._last == _TOP):
             self.lags = token is self._tokens[1]
 

@@ -3,12 +3,14 @@
 import copy
 import dataclasses
 import functools
+import sys
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
-from weakref import WeakSet
+from weakref import WeakSet, ref
 
+from paceline.data.boundaries import Boundaries, Watcher
 from paceline.data.checks import fingerprint_batch
 from paceline.data.progress import Progress, Saved, call_site, has_others
 from paceline.data.sharder import BatchSharder
@@ -129,6 +131,8 @@ class Steps(Generic[T]):
         self._others.add(self)
         self._open = _Open()
         self._epochs_begun = 0
+        self._watcher: Callable[[], Watcher | None] = lambda: None
+        self._saved_beside: list[Progress] = []
 
     def __len__(self) -> int:
         """The number of steps in the whole run, wherever it now stands."""
@@ -151,6 +155,7 @@ class Steps(Generic[T]):
         progress = self._progress
         progress.finish()
         progress.begin_loop()
+        boundaries = Boundaries(progress)
         try:
             while not self._is_over():
                 step, given, asked_at = self._next(epoch), self._position, call_site()[:-1]
@@ -161,8 +166,12 @@ class Steps(Generic[T]):
                         progress.leave(call_site()[:-1], asked_at)
                     raise
                 del step  # Its batches must not stay on the device beside the next ones.
-                progress.finish()
+                self._end_step(boundaries)
             self._comm.context.late_checks.make_all()
+        except BaseException as error:
+            if (watcher := self._watcher()) is not None:
+                watcher.loop_left(error)
+            raise
         finally:
             if epoch is not self._open:
                 epoch.close()
@@ -188,6 +197,24 @@ class Steps(Generic[T]):
         )
         self._origin = tuple(state.get("origin", (0, 0, 0)))
         self._progress.step = None
+
+    def _watch(self, watcher: Watcher, objects: Mapping[str, Any]) -> None:
+        """Tell of each step's end, for as long as `watcher` is referred to."""
+        self._watcher = ref(watcher)
+        others = (one for one in objects.values() if isinstance(one, Steps) and one is not self)
+        self._saved_beside = [one._progress for one in others]
+
+    def _step_under_way(self) -> int | None:
+        return self._progress.step if self._progress.is_in_body() else None
+
+    def _end_step(self, boundaries: Boundaries) -> None:
+        progress, index = self._progress, self._progress.step
+        if (watcher := self._watcher()) is None or index is None:
+            progress.finish()
+            return
+        doubt = boundaries.doubt(call_site()[:-2], sys._getframe(2), self._saved_beside)
+        progress.finish()
+        watcher.step_ended(index, doubt, self._is_over())
 
     def _plan_load(
         self, saved: dict[str, Any], skip: frozenset[str] = frozenset()
@@ -230,7 +257,8 @@ class Steps(Generic[T]):
         }
         place, sharder = _as_state(position.place), self._sharder
         differs = sharder.reading == "own" or sharder.has_state or sharder.shards is not None
-        return state | {"place": PerProcess(place) if differs else place}
+        alike = sharder.reading == "all" and sharder.shards is None
+        return state | {"place": PerProcess(place, alike=alike) if differs else place}
 
     def _end(self, most: int | None) -> int:
         """The index at which the epochs end, or `most`. The loader has a length."""

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from paceline._torch.compile import plain_key
 from paceline.data import Step, Steps
 from paceline.data.progress import Saved, has_others
 from paceline.data.sharder import BatchSharder
@@ -38,6 +39,8 @@ from paceline.tensors.rng import checked_seed, derive_seed
 
 B = TypeVar("B")
 T = TypeVar("T")
+
+_UNSETTLED = "what predict may have written to the model had not been combined over the processes"
 
 
 class Engine:
@@ -263,12 +266,36 @@ class Engine:
         self._state.note_start()
 
     def _plan_save(self, objects: Mapping[str, Any]) -> Saved:
+        return self._saved(self.state_dict(), objects)
+
+    def _saved(self, state: dict[str, Any], objects: Mapping[str, Any]) -> Saved:
         loops = [one for one in objects.values() if isinstance(one, Steps)]
         repeated = [one._progress for one in loops if one._gives_again(objects)]
         again = min(repeated, key=lambda progress: progress.given_at, default=None)
-        state = self.state_dict()
         notice = self._step_work.add_to(state, again, has_others(objects))
         return Saved(state, (state["draws"]["backward_calls"], "gradients" in state), notice)
+
+    def _mark(self, objects: Mapping[str, Any]) -> Saved:
+        """`_plan_save` for a save that may come later. It neither communicates nor waits.
+
+        With a notice, it is of no run that could go on.
+        """
+        saved = self._saved(self._state.get(), objects)
+        buffers, replicas = self._train_step.buffers, self._train_step.replicas
+        if replicas.awaits_merge or (buffers is not None and buffers.may_differ()):
+            return saved._replace(notice=_UNSETTLED)
+        return saved
+
+    def _bulk(self, state: dict[str, Any]) -> list[Any]:
+        """The parts of a state that are as large as the model, and must not be copied."""
+        model = self._backend.model
+        names = [plain_key(name) for name, _ in model.named_parameters(remove_duplicate=False)]
+        moments = [one["state"] for one in state["optimizers"]]
+        return [*map(state["model"].get, names), *moments, state.get("gradients")]
+
+    def _gradients(self) -> dict[int, Any]:
+        """As a state holds them. A `backward` that fails leaves them in other memory."""
+        return self._step_work.gradients()
 
     def _warn(self, notice: str | None) -> None:
         if notice is not None and self._backend.axes.world.rank == 0:

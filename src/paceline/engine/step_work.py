@@ -136,7 +136,7 @@ class StepWork:
             elif has_others and (mine.calls or has_changed):
                 notice = notice or _REPEATED_BODY.format(step=again.step)
         if keeps_gradient:
-            state["gradients"] = self._gradients()
+            state["gradients"] = self.gradients()
         return notice
 
     def _rewind_settings(self, states: list[dict[str, Any]], again: Progress) -> bool:
@@ -208,7 +208,7 @@ class StepWork:
                     if was.shape == buffer.shape and not torch.equal(buffer, was):
                         buffer.copy_(was)
 
-    def _gradients(self) -> dict[int, Any]:
+    def gradients(self) -> dict[int, Any]:
         found: dict[int, Any] = {}
         for number, (local, part) in enumerate(self._holders()):
             if (gradient := local.grad) is None:

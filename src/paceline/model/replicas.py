@@ -112,6 +112,10 @@ class ReplicaSync:
         self.steps = 0
         self.is_probing = False
 
+    @property
+    def awaits_merge(self) -> bool:
+        return self._before is not None
+
     def hold(self) -> None:
         """Before the model runs. Whatever ran since the last `merge` is merged with it."""
         if self._watched and self._before is None:

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeGuard
 
 import torch
@@ -174,11 +174,15 @@ class PerProcess:
     A checkpoint stores every process's `value`. Loading hands back all of them as `saved`, by the
     rank that saved them, since the number of processes may have changed. `value` is then this
     rank's, or None where there was no such rank, and `share` is `saved[rank::size]`.
+
+    `alike=True` says that the value changes on all processes in the same steps, as a generator's
+    state does. A save on failure can then tell what a lost process had from what the others have.
     """
 
     value: Any
     saved: tuple[Any, ...] | None = None
     share: tuple[Any, ...] | None = None
+    alike: bool = field(default=False, kw_only=True, compare=False, repr=False)
 
 
 def inherited(loaded: PerProcess) -> tuple[Any, ...]:

@@ -91,6 +91,10 @@ class BufferSync:
         if writes is not None:
             writes.combine(self)
 
+    def may_differ(self) -> bool:
+        """Whether `settle` may have something to combine, as far as this rank can tell."""
+        return self.unsettled is not None and self.unsettled.may_have_written(self)
+
     def check(self) -> None:
         """Before a save. The model may have run outside this engine. Every member calls it."""
         self.settle()
@@ -152,6 +156,12 @@ class PredictWrites:
             sync.others.note()
             if self._recalibrates and counts_are_true:
                 sync.settle()
+
+    def may_have_written(self, sync: BufferSync) -> bool:
+        """A rank without a batch cannot tell."""
+        if self._ran or not self._batches:
+            return True
+        return (evidence := sync.others.evidence()) is not None and bool(evidence.any())
 
     def combine(self, sync: BufferSync) -> None:
         comm, statistics = sync.comm, sync.statistics
