@@ -4,7 +4,7 @@ import logging
 import operator
 import os
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -25,15 +25,18 @@ from paceline.checkpoint.objects import (
     weights_of,
 )
 from paceline.checkpoint.planning import SavePlan, holdings
+from paceline.checkpoint.rescue import Rescuer
 from paceline.checkpoint.skipping import Skip
 from paceline.checkpoint.staging import Snapshot, StagingBuffers, Survey
 from paceline.checkpoint.storage import storage_at
+from paceline.checkpoint.storage.fence import Fence
 from paceline.checkpoint.writing import Background, Write, write_checkpoint
 from paceline.group import Communicator, Group, comm_of
+from paceline.group.late_checks import user_level
 from paceline.group.subgroups import background_comm
 from paceline.tensors.metric_states import Resumable, holds_only_torchmetrics
 from paceline.tensors.nested import listed
-from paceline.tensors.rng import Generators, set_global_rng_state
+from paceline.tensors.rng import global_rng_state
 from paceline.urls import Location, location_of
 
 T = TypeVar("T")
@@ -54,6 +57,8 @@ class Checkpoints:
             generator.
         keep: how many checkpoints to leave after each save; by default all.
         trainable_only: leave frozen weights out. A load then needs the same ones in place.
+        save_on_failure: when a process is lost, or the job is about to grow, save the last finished
+            step. `state` must hold an Engine and its Steps, of which the first counts the steps.
     """
 
     def __init__(
@@ -64,14 +69,17 @@ class Checkpoints:
         *,
         keep: int | None = None,
         trainable_only: bool = False,
+        save_on_failure: bool = False,
     ) -> None:
         self._comm = comm_of(world)
         self._world = world
         self._storage = storage_at(_checked_folder(folder))
         self._objects = _checked_objects(state, world.rank)
         self._keep = None if keep is None else _whole_number("keep", keep, least=1)
-        if not isinstance(trainable_only, bool):
-            raise TypeError(f"trainable_only={trainable_only!r}: give True or False.")
+        for name, flag in ("trainable_only", trainable_only), ("save_on_failure", save_on_failure):
+            if not isinstance(flag, bool):
+                raise TypeError(f"{name}={flag!r}: give True or False.")
+        self._storage.fence = Fence.of(self._comm.context)
         self._storage.check(world.is_main)
         self._background = self._comm.context.attachment(Background)
         self._buffers = StagingBuffers(world.device)
@@ -87,27 +95,32 @@ class Checkpoints:
             for name, obj in self._objects.items()
             if trainable_only and weights_of(obj) is not None
         }
+        self._rescuer = Rescuer(self) if save_on_failure else None
 
     def save(self, step: SupportsIndex) -> None:
         """Copy the state, and write it in the background. Every process calls it.
 
         It first waits for the previous save, and raises if that one failed.
         """
-        for obj in self._objects.values():
-            if hasattr(obj, "_settle"):  # An engine, whose state_dict may not communicate.
-                obj._settle(self._comm)
-        number, survey, plan = self._prepare(step, self._to_leave_out())
-        if self._side is None:
-            self._open_folder(number)
-            self._side = background_comm(self._comm)
-        snapshots: list[Snapshot] = []
+        if self._rescuer is None:
+            self._save(step, lambda: None)
+            return
+        stored = self._rescuer.mark(_whole_number("step", step))
+        try:
+            self._save(step, stored)
+        except Exception:
+            self._rescuer.rescue_if_failed()
+            raise
 
-        def copy() -> None:
-            snapshots.append(self._buffers.snapshot(survey, plan, self._comm.rank))
+    def mark(self, step: SupportsIndex) -> None:
+        """A `save` that takes place only if a process is lost. Every process calls it.
 
-        together(self._comm, _SAVE, copy)
-        work = partial(self._store, self._side, snapshots[0], number)
-        self._write = self._background.start(self._folder, work)
+        Call it between `engine.step()` and code that waits for other processes, such as an
+        evaluation. As after a `save` there, a resumed run leaves out the rest of the loop's body.
+        """
+        if self._rescuer is None:
+            raise RuntimeError("mark() serves save_on_failure=True. Pass that to Checkpoints.")
+        self._rescuer.mark(_whole_number("step", step))
 
     def wait(self) -> None:
         """Return once the last save is whole and stored. Raises if it failed."""
@@ -145,6 +158,8 @@ class Checkpoints:
         if found is None:
             return None
         loaded, reader = found
+        if self._rescuer is not None:
+            self._rescuer.forget()
         for name in self._frozen.keys() - skipped.names:
             self._frozen[name].loaded(reader.notes("frozen").get(name))
         return loaded
@@ -156,6 +171,23 @@ class Checkpoints:
     def _folder(self) -> Location:
         return self._storage.folder
 
+    def _save(self, step: SupportsIndex, stored: Callable[[], None]) -> None:
+        for obj in self._objects.values():
+            if hasattr(obj, "_settle"):  # An engine, whose state_dict may not communicate.
+                obj._settle(self._comm)
+        number, survey, plan = self._prepare(step, self._to_leave_out())
+        if self._side is None:
+            self._open_folder(number)
+            self._side = background_comm(self._comm)
+        snapshots: list[Snapshot] = []
+
+        def copy() -> None:
+            snapshots.append(self._buffers.snapshot(survey, plan, self._comm.rank))
+
+        together(self._comm, _SAVE, copy)
+        work = partial(self._store, self._side, snapshots[0], number, stored)
+        self._write = self._background.start(self._folder, work)
+
     def _to_leave_out(self) -> dict[str, Records]:
         found = {}
         for name, frozen in self._frozen.items():
@@ -165,7 +197,7 @@ class Checkpoints:
                     f"In {name!r}, {listed(changed, str)} are frozen but have changed since the "
                     "start, so they are saved despite trainable_only. Load any base weights before "
                     "you build Checkpoints.",
-                    stacklevel=3,
+                    stacklevel=user_level(),
                 )
         return found
 
@@ -179,7 +211,9 @@ class Checkpoints:
             number = _whole_number("step", step)
             self.wait()
             moment = Moment(self._objects)
-            surveys.append(survey := self._survey(moment, left_out))
+            random = moment.random or global_rng_state(self._world.device)
+            survey = self._survey(moment.trees, random, left_out, is_main=self._world.is_main)
+            surveys.append(survey)
             planned = self._plan is not None and self._plan.outlines == survey.common.outlines
             digest = xxhash.xxh3_64_intdigest(ascii(survey.contents()).encode())
             values.update(replica_check.digests(survey, self._to_compare()))
@@ -190,7 +224,7 @@ class Checkpoints:
         steps, digests, planned, summaries, positions, notices = zip(*found, strict=True)
         if self._world.is_main:
             for notice in dict.fromkeys(chain(*notices, _at_other_positions(positions))):
-                warnings.warn(notice, stacklevel=3)
+                warnings.warn(notice, stacklevel=user_level())
         survey, outlines = surveys[0], surveys[0].common.outlines
         number = _agreed("step", steps)
         if len(set(digests)) > 1:
@@ -202,27 +236,29 @@ class Checkpoints:
             notice = replica_check.difference(self._comm, _SAVE, values, summaries)
             self._told_of_difference = True
             if self._world.is_main:
-                warnings.warn(notice, stacklevel=3)
+                warnings.warn(notice, stacklevel=user_level())
         if self._plan is None or not all(planned):
             held = self._comm.all_gather(_SAVE, holdings(outlines))
             self._plan = SavePlan.for_all(outlines, held, self._comm.rank)
         return number, survey, self._plan
 
-    def _survey(self, moment: Moment, left_out: dict[str, Records]) -> Survey:
-        device, objects = self._world.device, self._objects
-        trees = moment.trees | {
-            name: without(moment.trees[name], objects[name], keys)
-            for name, keys in left_out.items()
+    def _survey(
+        self,
+        trees: dict[str, Any],
+        random: dict[str, Any],
+        left_out: dict[str, Records],
+        *,
+        is_main: bool,
+    ) -> Survey:
+        objects = self._objects
+        trees = trees | {
+            name: without(trees[name], objects[name], keys) for name, keys in left_out.items()
         }
         notes = {"frozen": left_out, "adapters": {}}
-        for name, obj in objects.items() if self._world.is_main else ():
+        for name, obj in objects.items() if is_main else ():
             if described := adapters.describe(obj):
                 notes["adapters"][name] = described
-        if moment.random is None:
-            return Survey(trees, notes, device)
-        with Generators():
-            set_global_rng_state(moment.random, device)
-            return Survey(trees, notes, device)
+        return Survey(trees, notes, random)
 
     def _to_compare(self) -> list[str]:
         """The user's objects at saves 1, 2, 4, 8 and so on, which spares nearly every stall."""
@@ -236,13 +272,13 @@ class Checkpoints:
         storage, probes = self._storage, []
 
         def claim() -> str:
-            storage.claim()
+            storage.claim_if_allowed()
             steps = storage.saved_steps()
             if later := [other for other in steps if other > step and other not in self._damaged]:
                 warnings.warn(
                     f"Step {step} is being saved, but {self._folder} holds step {later[0]}, which "
                     "load() will prefer. Use a new folder, or remove the later checkpoints.",
-                    stacklevel=7,
+                    stacklevel=user_level(),
                 )
             probes.append(storage.begin(step))
             return probes[0]
@@ -253,17 +289,23 @@ class Checkpoints:
             for probe in probes:
                 storage.discard(probe)
 
-    def _store(self, side: Communicator, snapshot: Snapshot, step: int) -> None:
+    def _store(
+        self, side: Communicator, snapshot: Snapshot, step: int, stored: Callable[[], None]
+    ) -> None:
         try:
             write_checkpoint(side, snapshot, step, self._storage)
+            stored()
             self._damaged.discard(step)
             if self._keep is not None:
-                prune = partial(self._storage.prune, step, self._keep, self._damaged)
-                on_main(side, "prune", prune)
+                on_main(side, "prune", partial(self._prune, step))
         except Exception as error:
             if side.rank == 0:
                 logger.error("%s", error)  # The next save may be hours away.
             raise
+
+    def _prune(self, step: int) -> None:
+        if self._keep is not None:
+            self._storage.prune(step, self._keep, self._damaged - {step})
 
 
 def _whole_number(name: str, value: Any, least: int = 0) -> int:

@@ -50,11 +50,11 @@ def fingerprint(partials: Iterable[Partial]) -> str:
 
 def quick_sums(values: Mapping[str, ShardedValue]) -> dict[str, list[int]]:
     """To notice a change to this rank's shards, at the speed of reading them."""
-    sums = {key: [_quick_sum(part) for _, part in value.shards] for key, value in values.items()}
+    sums = {key: [quick_sum(part) for _, part in value.shards] for key, value in values.items()}
     return {key: list(map(int, some)) for key, some in sums.items()}
 
 
-def _quick_sum(part: Tensor) -> Tensor:
+def quick_sum(part: Tensor) -> Tensor:
     bits = _bits(part)
     if bits.is_contiguous() and not _misaligned((int(bits.storage_offset()), bits.numel()), bits):
         return bits.view(-1).view(torch.int32).sum(dtype=torch.int32)  # It needs no conversion.

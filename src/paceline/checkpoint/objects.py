@@ -7,6 +7,7 @@ and any other is filled in place, from what is stored at the same place in the t
 
 `_plan_save(objects)` stands in for `state_dict` where the state depends on what is saved beside it.
 It returns the four fields of `data.progress.Saved`. `_expect_load()` tells that a load may follow.
+`_mark(objects)` is `_plan_save` without a wait for a device. At a step's end it gets no objects.
 
 An object with parts that a load may skip names them in `_skippable`, and then gets them as
 `_plan_load(saved, skip=parts)`. `_replaced_settings(planned)` lists the settings of the script's
@@ -93,7 +94,9 @@ class Moment:
         random: what to save for the global generators, where a step is to be repeated.
     """
 
-    def __init__(self, objects: Mapping[str, Stateful]) -> None:
+    def __init__(
+        self, objects: Mapping[str, Stateful], *, for_mark: bool = False, at_step_end: bool = False
+    ) -> None:
         self.trees: dict[str, Any] = {}
         self.positions: dict[str, object] = {}
         self.notices: list[str] = []
@@ -102,7 +105,9 @@ class Moment:
             if not hasattr(obj, "_plan_save"):
                 self.trees[name] = state_of(obj)
                 continue
-            self.trees[name], self.positions[name], notice, random = obj._plan_save(objects)
+            plan = obj._mark if for_mark else obj._plan_save
+            beside = {} if at_step_end else objects
+            self.trees[name], self.positions[name], notice, random = plan(beside)
             self.notices += [notice] if notice else []
             self.random = self.random or random
 
@@ -275,7 +280,7 @@ class SavedGenerator:
         else:
             state = generator.get_state(legacy=False)
             kind = f"numpy legacy {state['bit_generator']}"
-        return {"generator": kind, "state": PerProcess(state)}
+        return {"generator": kind, "state": PerProcess(state, alike=True)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         generator, states = self._generator, state["state"].saved

@@ -60,9 +60,16 @@ class SavePlan:
 
     @classmethod
     def for_all(
-        cls, outlines: Mapping[str, Outline], held: Sequence[list[tuple[Region, ...]]], rank: int
+        cls,
+        outlines: Mapping[str, Outline],
+        held: Sequence[list[tuple[Region, ...]]],
+        rank: int,
+        files: Sequence[int] | None = None,
     ) -> "SavePlan":
-        """Every process comes to the same division, from all processes' `holdings`."""
+        """Every process comes to the same division, from all processes' `holdings`.
+
+        `files` are the numbers of the writers' files, where those are not their ranks.
+        """
         loads = [0] * len(held)
         given: list[tuple[int, Chunk]] = []
 
@@ -91,6 +98,8 @@ class SavePlan:
             give(writer, chunk)
 
         mine = [chunk for writer, chunk in given if writer == rank]
+        if files is not None:
+            given = [(files[writer], chunk) for writer, chunk in given]
         return cls(outlines, mine, _table(outlines, given) if rank == 0 else {})
 
 

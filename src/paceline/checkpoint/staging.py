@@ -13,8 +13,7 @@ from paceline.checkpoint.format.tensors import held, identity, is_raw, is_sharde
 from paceline.checkpoint.format.values import Encoder, Place, spell
 from paceline.checkpoint.planning import Chunk, Outline, SavePlan, outline_of
 from paceline.tensors.device import copy_to_host, has_own_memory, pinned_bytes
-from paceline.tensors.rng import global_rng_state
-from paceline.tensors.sharded import ShardedValue
+from paceline.tensors.sharded import PerProcess, ShardedValue
 
 # A power of two, to which torch rounds pinned memory up.
 _SLAB_BYTES = 256 * 2**20
@@ -76,13 +75,13 @@ class Survey:
     """A walk through the state dicts, which copies no tensor and talks to no other process."""
 
     def __init__(
-        self, trees: Mapping[str, Any], notes: Mapping[str, Any], device: torch.device
+        self, trees: Mapping[str, Any], notes: Mapping[str, Any], random: Mapping[str, Any]
     ) -> None:
         self.notes = {kind: by_name for kind, by_name in notes.items() if by_name}
         self.common = common = _Common()
         self.own = common.own
         self.state = {name: common.encode(tree, (name,)) for name, tree in trees.items()}
-        self.random = self.own.encode(global_rng_state(device), ("random",))
+        self.random = self.own.encode(random, ("random",))
 
     def contents(self) -> list[str]:
         """What must be alike on every process."""
@@ -100,6 +99,13 @@ class Snapshot:
     state: dict[str, Any]
     process: dict[str, Any]
     tensors: dict[str, Tensor]
+
+
+def snapshot_of_own(values: Mapping[Place, Any], random: Mapping[str, Any], rank: int) -> Snapshot:
+    """The files of a rank that writes nothing but these, its `PerProcess` values."""
+    trees = {str(place): PerProcess(value) for place, value in values.items()}
+    nothing = SavePlan.for_one({}, rank)
+    return StagingBuffers(torch.device("cpu")).snapshot(Survey(trees, {}, random), nothing, rank)
 
 
 class StagingBuffers:

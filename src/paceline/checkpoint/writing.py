@@ -26,19 +26,16 @@ def write_checkpoint(comm: Communicator, snapshot: Snapshot, step: int, storage:
     what, begun = f"the writing of step {step}'s checkpoint", []
 
     def begin() -> str:
-        storage.claim()
+        storage.claim_if_allowed()
         begun.append(storage.begin(step))
         return begun[0]
 
-    def finish(shares: list[dict[str, Written]]) -> None:
-        files = {name: file for share in shares for name, file in share.items()}
-        sizes = {name: file.size for name, file in files.items()}
-        storage.publish(begun[0], step, sizes, Manifest(step, comm.size, files).encoded())
-
     try:
         name = on_main(comm, what, begin)
-        shares = together(comm, what, lambda: _write_share(snapshot, storage, name, comm.rank))
-        on_main(comm, what, lambda: finish(shares))
+        shares = together(
+            comm, what, lambda: write_share(snapshot, storage, name, comm.rank, comm.rank == 0)
+        )
+        on_main(comm, what, lambda: commit_shares(storage, name, step, shares))
     except Exception as error:
         for name in begun:
             storage.discard(name)
@@ -56,15 +53,25 @@ def _explained(error: Exception, comm: Communicator, step: int, folder: Location
     return RuntimeError(f"Step {step} was not {where} {error}")
 
 
-def _write_share(snapshot: Snapshot, storage: Storage, name: str, rank: int) -> dict[str, Written]:
+def write_share(
+    snapshot: Snapshot, storage: Storage, name: str, rank: int, with_state: bool
+) -> dict[str, Written]:
     partial, process = storage.enter(name), snapshot.process
     if storage.has_block_checksums:
         process = process | {"blocks": block_checksums(Contents(snapshot.tensors))}
     files = {tensor_file(rank): write_tensors(partial / tensor_file(rank), snapshot.tensors)}
     files[process_file(rank)] = write_json(partial / process_file(rank), process)
-    if rank == 0:
+    if with_state:
         files[STATE] = write_json(partial / STATE, snapshot.state)
     return files
+
+
+def commit_shares(storage: Storage, name: str, step: int, shares: list[dict[str, Written]]) -> None:
+    """There is one for each rank."""
+    files = {file: written for share in shares for file, written in share.items()}
+    sizes = {file: written.size for file, written in files.items()}
+    storage.fence.check()
+    storage.publish(name, step, sizes, Manifest(step, len(shares), files).encoded())
 
 
 class Write:

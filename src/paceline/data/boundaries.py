@@ -24,7 +24,7 @@ class Watcher(Protocol):
     def step_ended(self, index: int, doubt: str | None, is_last: bool) -> None:
         """`doubt` says why this may not be the end of the body. It is the same on every rank."""
 
-    def loop_left(self, error: BaseException) -> None:
+    def loop_left(self) -> None:
         """By an exception, or by a `break`."""
 
 

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
-from weakref import WeakSet, ref
+from weakref import WeakSet
 
 from paceline.data.boundaries import Boundaries, Watcher
 from paceline.data.checks import fingerprint_batch
@@ -131,7 +131,7 @@ class Steps(Generic[T]):
         self._others.add(self)
         self._open = _Open()
         self._epochs_begun = 0
-        self._watcher: Callable[[], Watcher | None] = lambda: None
+        self._watcher: Watcher | None = None
         self._saved_beside: list[Progress] = []
 
     def __len__(self) -> int:
@@ -168,9 +168,9 @@ class Steps(Generic[T]):
                 del step  # Its batches must not stay on the device beside the next ones.
                 self._end_step(boundaries)
             self._comm.context.late_checks.make_all()
-        except BaseException as error:
-            if (watcher := self._watcher()) is not None:
-                watcher.loop_left(error)
+        except BaseException:
+            if self._watcher is not None:
+                self._watcher.loop_left()
             raise
         finally:
             if epoch is not self._open:
@@ -198,18 +198,25 @@ class Steps(Generic[T]):
         self._origin = tuple(state.get("origin", (0, 0, 0)))
         self._progress.step = None
 
-    def _watch(self, watcher: Watcher, objects: Mapping[str, Any]) -> None:
-        """Tell of each step's end, for as long as `watcher` is referred to."""
-        self._watcher = ref(watcher)
+    def _watch(self, watcher: Watcher, objects: Mapping[str, Any]) -> Watcher | None:
+        """Tell it of each step's end, in place of the one that is returned."""
+        earlier, self._watcher = self._watcher, watcher
         others = (one for one in objects.values() if isinstance(one, Steps) and one is not self)
         self._saved_beside = [one._progress for one in others]
+        return earlier
+
+    def _mark(self, objects: Mapping[str, Any]) -> Saved:
+        """Without `objects`, the step that is out has ended."""
+        if objects:
+            return self._plan_save(objects)
+        return Saved(self.state_dict(), self._position.index)
 
     def _step_under_way(self) -> int | None:
         return self._progress.step if self._progress.is_in_body() else None
 
     def _end_step(self, boundaries: Boundaries) -> None:
         progress, index = self._progress, self._progress.step
-        if (watcher := self._watcher()) is None or index is None:
+        if (watcher := self._watcher) is None or index is None:
             progress.finish()
             return
         doubt = boundaries.doubt(call_site()[:-2], sys._getframe(2), self._saved_beside)

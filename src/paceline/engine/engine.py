@@ -280,6 +280,7 @@ class Engine:
 
         With a notice, it is of no run that could go on.
         """
+        self._backend.state.meta_init.check()
         saved = self._saved(self._state.get(), objects)
         buffers, replicas = self._train_step.buffers, self._train_step.replicas
         if replicas.awaits_merge or (buffers is not None and buffers.may_differ()):

@@ -83,6 +83,13 @@ class AsyncHostCopy:
         return self._copy.tolist()
 
 
+def record_event(device: torch.device) -> torch.Event | None:
+    """After the work queued so far. None on a CPU, which has done it."""
+    if device.type == "cpu":
+        return None
+    return torch.accelerator.current_stream(device).record_event()
+
+
 def pinned_bytes(size: int) -> Tensor:
     return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 

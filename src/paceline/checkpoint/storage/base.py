@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
+from paceline.checkpoint.storage.fence import NO_FENCE
 from paceline.group import Communicator
 from paceline.urls import Location
 
@@ -37,6 +38,7 @@ class Storage(ABC):
 
     folder: Location
     has_block_checksums: bool  # Whether a load verifies as it reads, and not before.
+    fence = NO_FENCE
 
     @abstractmethod
     def check(self, is_main: bool) -> None:
@@ -76,9 +78,15 @@ class Storage(ABC):
     def remove(self, name: str) -> None:
         """A checkpoint, without ever showing a part of it."""
 
+    def claim_if_allowed(self) -> None:
+        """Clearing up would remove what the job's other machines are writing."""
+        self.fence.check()
+        self.claim()
+
     def prune(self, step: int, keep: int, damaged: Collection[int]) -> None:
         """Leave `keep` checkpoints up to `step`, not counting damaged ones, and any later ones."""
         steps = self.saved_steps()
+        self.fence.check()
         kept = [one for one in steps if one == step or (one < step and one not in damaged)]
         for other, name in steps.items():
             if len(kept) >= keep and other < kept[keep - 1]:

@@ -50,7 +50,7 @@ class FolderStorage(Storage):
     def claim(self) -> None:
         refresh(self.folder)
         commit.make_folder(self.folder)
-        self._lock = lock_folder(self.folder)
+        self._lock = lock_folder(self.folder, self.fence)
         for target in {target for target, _, _ in commit.leftovers(self.folder)}:
             if version_of(target.name):
                 commit.tidy(target)
@@ -69,6 +69,7 @@ class FolderStorage(Storage):
             file.write(manifest)
             file.flush()
             os.fsync(file.fileno())
+        self._lock = lock_folder(self.folder, self.fence)  # Raises if it has been taken over.
         commit.publish(self.folder / name, self.folder / name_of(step))
         for copied in self.folder.glob(f"{name_of(step)}.*"):
             if version_of(copied.name):

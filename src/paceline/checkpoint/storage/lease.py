@@ -15,6 +15,7 @@ import time
 import weakref
 from typing import NamedTuple
 
+from paceline.checkpoint.storage.fence import NO_FENCE, Fence
 from paceline.urls import Url
 
 BEAT_SECONDS = 5.0
@@ -37,13 +38,15 @@ def sighting(folder: Url) -> Sighting:
     return Sighting(0, _RELEASED, time.monotonic())
 
 
-def lease_folder(folder: Url, earlier: Sighting | None = None) -> "Lease":
+def lease_folder(folder: Url, earlier: Sighting | None = None, fence: Fence = NO_FENCE) -> "Lease":
     """The one that this process has already, or a new one. It lasts while it is referred to."""
     for lease in [lease for lease in _held if lease.folder == folder]:
         if lease.is_held():
             return lease
         lease.disown()
     first = now = sighting(folder)
+    if fence.supersedes(now.contents):
+        return Lease(folder, now.number + 1, fence)
     if earlier is not None and earlier[:2] == now[:2]:
         first = earlier
     while now.contents != _RELEASED and now.at < first.at + _BEATS_TO_MISS * BEAT_SECONDS:
@@ -51,13 +54,14 @@ def lease_folder(folder: Url, earlier: Sighting | None = None) -> "Lease":
         now = sighting(folder)
         if now.contents != _RELEASED and now[:2] != first[:2]:
             raise _taken(folder, now.contents)
-    return Lease(folder, now.number + 1)
+    return Lease(folder, now.number + 1, fence)
 
 
 class Lease:
-    def __init__(self, folder: Url, number: int) -> None:
+    def __init__(self, folder: Url, number: int, fence: Fence) -> None:
         self.folder, self._number = folder, number
-        holder = f"process {os.getpid()} on {socket.gethostname()}\n{secrets.token_hex(8)}"
+        who = f"process {os.getpid()} on {socket.gethostname()}"
+        holder = f"{who}\n{fence.label}{secrets.token_hex(8)}"
         try:
             _object(folder, number).create(holder.encode())
         except FileExistsError:

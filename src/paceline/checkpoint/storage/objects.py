@@ -45,7 +45,7 @@ class ObjectStorage(Storage):
         return True
 
     def claim(self) -> None:
-        lease = lease_folder(self.folder, self._sighting)
+        lease = lease_folder(self.folder, self._sighting, self.fence)
         if lease is not self._lease or not self._is_tidy:
             self._lease = lease
             _, leftovers = self._survey()
