@@ -14,7 +14,7 @@ from torch.utils.data import RandomSampler
 
 import paceline
 from paceline import _torch
-from paceline.launching.agent import _Agent
+from paceline.launching.agent import Agent
 
 SOURCE = Path(paceline.__file__).parent
 
@@ -83,7 +83,7 @@ def test_torch_still_has_the_stable_ones():
 def test_the_launchers_agent_overrides_torchs_methods():
     methods = {"_start_workers", "_monitor_workers", "_stop_workers", "_restart_workers"}
     methods |= {"_shutdown", "_exit_barrier", "_construct_event"}
-    assert set(vars(_Agent)) & set(vars(SimpleElasticAgent)) >= methods
+    assert set(vars(Agent)) & set(vars(SimpleElasticAgent)) >= methods
 
 
 @pytest.mark.parametrize(

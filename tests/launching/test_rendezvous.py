@@ -7,8 +7,8 @@ import torch.distributed as dist
 
 from paceline.launching import failure_store
 from paceline.launching.job import Job
-from paceline.launching.messages import Failure, Role
-from paceline.launching.rendezvous import LaunchError, StaticRendezvous
+from paceline.launching.messages import Failure, LaunchError, Role
+from paceline.launching.rendezvous import StaticRendezvous
 from tests.launching.commands import free_port, wait_until
 
 
@@ -16,7 +16,7 @@ from tests.launching.commands import free_port, wait_until
 def machines(monkeypatch):
     monkeypatch.setattr(failure_store, "_POLL_SECONDS", 0.005)
     store = dist.HashStore()
-    stores = [failure_store.SharedFailureStore(store, rank, 3) for rank in range(3)]
+    stores = [failure_store.SharedFailureStore(store, rank, 3, 30.0) for rank in range(3)]
     yield stores
     for opened in stores:
         opened.close()
@@ -49,10 +49,12 @@ def test_a_job_is_finished_only_when_every_machine_is(machines):
     wait_until(lambda: [machine.finish() for machine in machines] == [True] * 3, 30)
 
 
-def test_a_silent_machine_is_named(machines, monkeypatch):
-    monkeypatch.setattr(failure_store, "SILENCE_SECONDS", 1.0)
+def test_a_silent_machine_is_named(machines):
+    for machine in machines:
+        machine.silence = 1.0
     machines[2].close()
     all_say(machines[:2], "The launcher of machine 2 has ended or cannot be reached.")
+    assert [machine.lost_machines for machine in machines[:2]] == [{2}, {2}]
 
 
 @pytest.mark.parametrize("server_claims_first", [True, False])

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -17,6 +18,7 @@ from paceline.group.monitor.flight_recorder import Call, FlightRecorder, OutOfSt
 from paceline.group.packing import NOTHING, pack, unpack
 from paceline.group.transport import LoneTransport, Transport
 
+_Signed = tuple[memoryview, bytes]  # A message and its tag, which are joined only as they are sent.
 _LOOP_ADVICE = (
     "Processes run a `shard` or `predict` loop different numbers of times, so they cannot make a "
     "call together inside it. Collect the results, and gather once, after the loop."
@@ -136,11 +138,11 @@ class Communicator:
     def broadcast(self, what: str, value: Any, source: int = 0) -> Any:
         if self.size == 1:
             return value
-        packed = pack([value]) if self.rank == source else None
-        with self.agreed(what, len(packed or b"")) as size:
-            message = _bytes_tensor(size, packed)
+        signed = self._signed(pack([value]) if self.rank == source else NOTHING)
+        with self.agreed(what, _length(signed)) as size:
+            message = _bytes_tensor(size, *signed)
             self.host.broadcast(message, source)
-        return value if self.rank == source else unpack(message.numpy().data)[0]
+        return value if self.rank == source else unpack(self._verified(message.numpy().data))[0]
 
     def all_gather(self, what: str, value: Any) -> list[Any]:
         """Every member's value, by rank."""
@@ -151,18 +153,20 @@ class Communicator:
     def exchange(self, what: str, packed: memoryview) -> list[memoryview]:
         if self.size == 1:
             return [packed]
-        with self.agreed(what, len(packed)) as longest:
-            return self._exchange(packed, longest)
+        signed = self._signed(packed)
+        with self.agreed(what, _length(signed)) as longest:
+            return self._exchange(signed, longest)
 
     def all_to_all(self, what: str, parts: Sequence[memoryview]) -> list[memoryview]:
         """Send `parts[rank]`, which may be empty, to that member alone. Gives each sender's."""
         if self.size == 1:
             return list(parts)
-        sent = [NOTHING if rank == self.rank else part for rank, part in enumerate(parts)]
-        lengths = list(map(len, sent))
+        sent = [self._signed(NOTHING if to == self.rank else one) for to, one in enumerate(parts)]
+        lengths = list(map(_length, sent))
         with self.agreed(what):
-            rows = self.host.all_to_all_uneven(_bytes_tensor(sum(lengths), *sent), lengths)
-        received = [row.numpy().data for row in rows]
+            message = _bytes_tensor(sum(lengths), *itertools.chain(*sent))
+            rows = self.host.all_to_all_uneven(message, lengths)
+        received = [self._verified(row.numpy().data) for row in rows]
         received[self.rank] = parts[self.rank]
         return received
 
@@ -174,10 +178,17 @@ class Communicator:
         packed = self.all_to_all(what, parts)[0]
         return unpack(packed)[0] if values is None else values[0]
 
-    def _exchange(self, packed: memoryview, longest: int) -> list[memoryview]:
-        message = _bytes_tensor(8 + longest, len(packed).to_bytes(8), packed)
+    def _signed(self, packed: memoryview) -> _Signed:
+        """Whatever may be unpickled is sent this way. An empty message stays empty."""
+        return packed, self.context.signer.tag(packed) if packed else b""
+
+    def _verified(self, received: memoryview) -> memoryview:
+        return self.context.signer.verified(received) if received else received
+
+    def _exchange(self, signed: _Signed, longest: int) -> list[memoryview]:
+        message = _bytes_tensor(8 + longest, _length(signed).to_bytes(8), *signed)
         rows = (row.data for row in self.host.all_gather(message).numpy())
-        return [row[8 : 8 + int.from_bytes(row[:8])] for row in rows]
+        return [self._verified(row[8 : 8 + int.from_bytes(row[:8])]) for row in rows]
 
     def _agree(self, call: Call, size: int) -> int:
         # Every call opens with this one message, so different calls meet here, harmlessly.
@@ -192,10 +203,10 @@ class Communicator:
 
     def _explain(self, call: Call, loop: int, same_call: bool) -> None:
         stack = [(frame.f_code.co_name, line) for frame, line in traceback.walk_stack(None)]
-        packed = pack([call, loop, stack])
-        longest = torch.tensor([len(packed)], device="cpu")
+        signed = self._signed(pack([call, loop, stack]))
+        longest = torch.tensor([_length(signed)], device="cpu")
         self.host.all_reduce(longest, "max")
-        found = map(unpack, self._exchange(packed, int(longest)))
+        found = map(unpack, self._exchange(signed, int(longest)))
         calls, loops, stacks = zip(*found, strict=True)
         # A process may leave a loop early and keep its iterator, while another runs it out.
         if same_call and len(set(loops) - {0}) == 1 and all(other == stack for other in stacks):
@@ -207,7 +218,11 @@ class Communicator:
         raise OutOfStepError(describe_calls(dict(zip(self.ranks, calls, strict=True)), advice))
 
 
-def _bytes_tensor(size: int, *parts: bytes | memoryview | None) -> torch.Tensor:
+def _length(signed: _Signed) -> int:
+    return sum(map(len, signed))
+
+
+def _bytes_tensor(size: int, *parts: bytes | memoryview) -> torch.Tensor:
     message = torch.zeros(size, dtype=torch.uint8, device="cpu")
     memory, start = message.numpy().data, 0
     for part in filter(None, parts):

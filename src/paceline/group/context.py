@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 from weakref import WeakSet
@@ -22,6 +22,7 @@ from paceline.group.late_checks import LateChecks
 from paceline.group.monitor.flight_recorder import FlightRecorder
 from paceline.group.monitor.lifelines import Lifelines
 from paceline.group.monitor.watchdog import Watchdog
+from paceline.group.signing import Signer
 from paceline.group.transport import (
     TRANSPORT_GRACE,
     TorchTransport,
@@ -55,7 +56,12 @@ class DistributedContext:
         self.rank = rank
         self.size = size
         self.local_rank = 0  # Set once the ranks have found their machines.
+        self.machines: Sequence[str] = ()  # The launcher's number for each rank's machine.
+        self.start_id = ""  # The same on all ranks, and new at each start of the job.
+        self.signer = Signer()
         self.recorder = FlightRecorder(rank)
+        self._lifelines: Lifelines | None = None
+        self._watchdog: Watchdog | None = None
         # A user who names a back end gets that one, for everything that it can carry.
         self._may_share_memory = backend is None and device.type == "cpu"
         self._transports: WeakSet[Transport] = WeakSet()
@@ -115,7 +121,7 @@ class DistributedContext:
     def watch(self, lifelines: Lifelines | None, *, hosts_store: bool, owns_groups: bool) -> None:
         """Start the watchdog, unless this process is alone, and arrange to leave in good order."""
         assert self.store is not None
-        watchdog = None
+        watchdog, self._lifelines = None, lifelines
         if lifelines is not None:
             watchdog = Watchdog(
                 self.recorder,
@@ -126,7 +132,24 @@ class DistributedContext:
                 timeout=self.timeout,
                 abort=self._abort,
             )
+        self._watchdog = watchdog
         atexit.register(self._close, os.getpid(), watchdog, hosts_store, owns_groups)
+
+    @property
+    def lost(self) -> frozenset[int]:
+        """The ranks that are known to be gone."""
+        return frozenset() if self._lifelines is None else self._lifelines.lost
+
+    def give_up(self, words: str) -> None:
+        """Declare the job failed, on every rank that can be reached. It raises nothing itself."""
+        if self._watchdog is not None:
+            self._watchdog.give_up(words)
+
+    def lose_machines(self, numbers: Collection[int]) -> None:
+        """From any thread. Whatever waits for these machines' ranks then raises."""
+        names = set(map(str, numbers))
+        if self._lifelines is not None:
+            self._lifelines.give_up(rank for rank, one in enumerate(self.machines) if one in names)
 
     def _abort(self) -> None:
         for transport in list(self._transports):

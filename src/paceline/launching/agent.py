@@ -1,9 +1,10 @@
 """torch's elastic agent, with processes that the forkserver forks."""
 
 import dataclasses
+import json
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -17,15 +18,17 @@ from torch.distributed.elastic.agent.server.api import (
 )
 from torch.distributed.elastic.events.api import Event, EventSource
 
-from paceline.group.bootstrap.cluster import interface_variables, scheduler_cluster
+from paceline.group.bootstrap.cluster import TERMS_VARIABLE, interface_variables, scheduler_cluster
 from paceline.group.bootstrap.descriptors import raise_file_limit
 from paceline.group.bootstrap.network import interface_towards
+from paceline.group.monitor.diagnosis import processes
 from paceline.launching.causes import INQUIRY
 from paceline.launching.job import Job
 from paceline.launching.messages import (
     Exited,
     Failure,
     Kill,
+    LaunchError,
     Outcome,
     Report,
     Signalled,
@@ -33,13 +36,15 @@ from paceline.launching.messages import (
     Sweep,
     process_name,
 )
-from paceline.launching.rendezvous import LaunchError, StaticRendezvous
+from paceline.launching.rank_server import RankServer
+from paceline.launching.rendezvous import Rendezvous, StaticRendezvous
 
 _TICK = 0.05
 # These count from the first sign of a failure.
 _INQUIRY_SECONDS = 1.0  # When the processes are asked what they are failing with.
 _CAUSE_SECONDS = 1.5  # How long a symptom waits for its cause to show.
 _EXIT_SECONDS = 3.5  # How long the processes have to run their exit handlers.
+_ANSWER_SECONDS = 10.0  # Beyond the limit on silence, for a rank's request to the agent.
 
 
 def run_agent(job: Job, forkserver: Connection, notify: Callable[[str], None]) -> Outcome:
@@ -48,15 +53,7 @@ def run_agent(job: Job, forkserver: Connection, notify: Callable[[str], None]) -
         rendezvous = StaticRendezvous(job, notify, is_local=is_local)
     except (LaunchError, ValueError) as error:
         return Outcome(Failure(headline=str(error)))
-    agent = _Agent(job, rendezvous, forkserver, notify)
-    try:
-        agent.run()
-    except LaunchError as error:
-        # Where a restart came to nothing, what called for it still matters most.
-        return Outcome(Failure(headline=str(error), details=str(agent.failure or "")))
-    finally:
-        rendezvous.shutdown()
-    return Outcome(agent.failure, agent.results)
+    return Agent(job, rendezvous, forkserver, notify).outcome()
 
 
 def _placed(job: Job) -> tuple[Job, bool]:
@@ -77,11 +74,11 @@ def _placed(job: Job) -> tuple[Job, bool]:
     return placed, not found.spans_machines
 
 
-class _Agent(SimpleElasticAgent):
+class Agent(SimpleElasticAgent):
     def __init__(
         self,
         job: Job,
-        rendezvous: StaticRendezvous,
+        rendezvous: Rendezvous,
         forkserver: Connection,
         notify: Callable[[str], None],
     ) -> None:
@@ -104,11 +101,24 @@ class _Agent(SimpleElasticAgent):
         self._names: dict[int, str] = {}
         self._running: set[int] = set()
         self._accounted_for: set[int] = set()  # Their ends are no news: they failed, or were ended.
+        self._server = RankServer()
+
+    def outcome(self) -> Outcome:
+        """Run the job to its end."""
+        try:
+            self.run()
+        except LaunchError as error:
+            # Where a restart came to nothing, what called for it still matters most.
+            return Outcome(Failure(headline=str(error), details=str(self.failure or "")))
+        finally:
+            self._handler.shutdown()
+        return Outcome(self.failure, self.results)
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
         job, rendezvous, workers = self._job, self._handler, worker_group.workers
         self._remaining_restarts = job.restarts - rendezvous.attempt
         self.failure, self.results = None, {}
+        self._server.begin_round(rendezvous.services)
         raise_file_limit(workers[0].world_size)  # Machine 0's serves the ranks' store.
         interface = interface_towards(rendezvous.outward_address)
         network = interface_variables(interface, one_machine=rendezvous.count == 1)
@@ -121,6 +131,14 @@ class _Agent(SimpleElasticAgent):
     def _variables(self, worker: Worker) -> dict[str, str]:
         """The names are torchrun's, so that scripts run under both."""
         rendezvous = self._handler
+        terms = {
+            "job": rendezvous.get_run_id(),
+            "round": rendezvous.round,
+            "is_elastic": self._job.rendezvous is not None,
+            "port": self._server.port,
+            "token": self._server.lines.token,
+            "patience": self._job.silence + _ANSWER_SECONDS,
+        }
         values = {
             "RANK": worker.global_rank,
             "WORLD_SIZE": worker.world_size,
@@ -137,6 +155,8 @@ class _Agent(SimpleElasticAgent):
             "TORCHELASTIC_MAX_RESTARTS": self._job.restarts,
             "TORCHELASTIC_RUN_ID": rendezvous.get_run_id(),
             "TORCHELASTIC_USE_AGENT_STORE": True,
+            TERMS_VARIABLE: json.dumps(terms),
+            **rendezvous.variables,
         }
         return {name: str(value) for name, value in values.items()}
 
@@ -159,13 +179,28 @@ class _Agent(SimpleElasticAgent):
         self._await_cause(started + _CAUSE_SECONDS)
         # After a signal, one may exit with a status that asks to be requeued while others save.
         is_deliberate = failures.failure is not None and failures.failure.is_deliberate
-        while self._running and self._is_signalled and is_deliberate:
+        while self._running and is_deliberate and self._is_stopping(started):
             self._listen()
-        self._signal_the_rest(signal.SIGTERM)
+        self._signal_the_rest(signal.SIGTERM, spare=self._rescuers)
         self._accounted_for |= self._running
         while self._running and time.monotonic() < started + _EXIT_SECONDS:
             self._listen()
+        while self._rescuers and time.monotonic() < started + self._job.grace:
+            self._listen()
+        if late := self._rescuers:
+            self._notify(
+                f"{processes(late)} did not finish saving within --grace ({self._job.grace:g} s)."
+            )
         self.failure = failures.failure
+
+    def _is_stopping(self, since: float) -> bool:
+        """Whether a signal has asked the ranks to save and end. The launcher keeps the time."""
+        return self._is_signalled
+
+    @property
+    def _rescuers(self) -> set[int]:
+        """The running ranks that save on failure."""
+        return self._running.intersection(self._server.lines.rescuers.copy())
 
     def _await_cause(self, deadline: float) -> None:
         while not self._handler.failures.knows_cause and time.monotonic() < deadline:
@@ -173,10 +208,17 @@ class _Agent(SimpleElasticAgent):
                 break
             self._listen()
 
-    def _signal_the_rest(self, number: int) -> None:
-        self._forkserver.send(Kill(list(self._running - self._accounted_for), number))
+    def _signal_the_rest(self, number: int, spare: Collection[int] = ()) -> None:
+        ranks = self._running.difference(self._accounted_for, spare)
+        self._forkserver.send(Kill(list(ranks), number))
 
     def _listen(self) -> None:
+        failures = self._handler.failures
+        self._server.lines.tell(
+            loss=failures.failure is not None,
+            is_growing=failures.is_growing,
+            lost_machines=failures.lost_machines,
+        )
         if self._forkserver.poll(_TICK):
             self._note(self._forkserver.recv())
 

@@ -1,6 +1,5 @@
 """How one attempt is going, on all machines."""
 
-import dataclasses
 import json
 import threading
 import time
@@ -9,7 +8,6 @@ import torch.distributed as dist
 
 from paceline.launching.messages import Failure, Role
 
-SILENCE_SECONDS = 30.0
 _POLL_SECONDS = 0.2
 
 
@@ -27,6 +25,16 @@ class FailureStore:
     def knows_cause(self) -> bool:
         return Role.CAUSE in self._first
 
+    @property
+    def lost_machines(self) -> set[int]:
+        """By rank, those whose processes cannot be counted on to close their sockets."""
+        failure = self.failure
+        return set() if failure is None or failure.lost_machine is None else {failure.lost_machine}
+
+    @property
+    def is_growing(self) -> bool:
+        return False
+
     def post(self, failure: Failure) -> None:
         self._first.setdefault(failure.role, failure)
 
@@ -41,8 +49,9 @@ class FailureStore:
 class SharedFailureStore(FailureStore):
     """For several. A thread does the talking, since a store's calls hang when a link is cut."""
 
-    def __init__(self, store: dist.Store, rank: int, count: int) -> None:
+    def __init__(self, store: dist.Store, rank: int, count: int, silence: float) -> None:
         super().__init__()
+        self.silence = silence
         self._store = store
         self._rank = rank
         self._count = count
@@ -55,7 +64,7 @@ class SharedFailureStore(FailureStore):
 
     @property
     def failure(self) -> Failure | None:
-        if time.monotonic() - self._heard_at > SILENCE_SECONDS and not self._all_finished:
+        if time.monotonic() - self._heard_at > self.silence and not self._all_finished:
             self.post(_lost(0))
         return super().failure
 
@@ -77,7 +86,7 @@ class SharedFailureStore(FailureStore):
                 store.add(f"pulse/{self._rank}", 1)
                 if (found := store.add(f"pulse/{neighbour}", 0)) != pulse:
                     pulse, pulsed_at = found, time.monotonic()
-                elif time.monotonic() - pulsed_at > SILENCE_SECONDS:
+                elif time.monotonic() - pulsed_at > self.silence:
                     self.post(_lost(neighbour))
                 self._exchange_failures()
                 if self._is_finished:
@@ -92,13 +101,13 @@ class SharedFailureStore(FailureStore):
     def _exchange_failures(self) -> None:
         for role in Role:
             if (own := self._first.get(role)) is not None:
-                text = json.dumps(dataclasses.asdict(own) | {"exception": None})
+                text = json.dumps(own.as_json())
                 if self._store.compare_set(role.name, "", text).decode() == text:
                     continue
             if self._store.check([role.name]):
-                found = json.loads(self._store.get(role.name))
-                self._first[role] = Failure(**found | {"role": role})
+                self._first[role] = Failure.from_json(json.loads(self._store.get(role.name)))
 
 
 def _lost(machine: int) -> Failure:
-    return Failure(headline=f"The launcher of machine {machine} has ended or cannot be reached.")
+    words = f"The launcher of machine {machine} has ended or cannot be reached."
+    return Failure(headline=words, lost_machine=machine)

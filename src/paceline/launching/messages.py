@@ -3,8 +3,12 @@
 import enum
 import signal
 import socket
-from dataclasses import dataclass, field
-from typing import Self
+from dataclasses import asdict, dataclass, field
+from typing import Any, Self
+
+
+class LaunchError(Exception):
+    """The machines could not form a job."""
 
 
 class Role(enum.IntEnum):
@@ -25,6 +29,7 @@ class Failure:
     status: int = 1  # For the launcher to exit with.
     role: Role = Role.CAUSE
     is_deliberate: bool = False  # It exited with a status of its own choosing.
+    lost_machine: int | None = None  # The rank of a machine that has gone silent.
     exception: bytes | None = None  # Pickled, for `launch` to raise again.
 
     @classmethod
@@ -36,6 +41,14 @@ class Failure:
             )
         hint = " If nobody sent it, memory probably ran out." if -code == signal.SIGKILL else ""
         return cls(headline=f"{who} was killed by {signal_name(-code)}.{hint}", status=128 - code)
+
+    def as_json(self) -> dict[str, Any]:
+        """For other machines, which never unpickle what a launcher sends."""
+        return asdict(self) | {"exception": None}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        return cls(**fields | {"role": Role(fields["role"]), "exception": None})
 
     def __str__(self) -> str:
         return f"{self.headline}\n{self.details}".rstrip()

@@ -1,7 +1,7 @@
 """How a job's launchers meet: a rendezvous of fixed machines, for torch's elastic agent.
 
-torch's static rendezvous cannot restart several machines together, and its dynamic one chooses
-the ranks itself and takes a second to form. Both listen on every interface.
+torch's static rendezvous cannot restart several machines together, and its dynamic one, which
+`elastic/` builds on, chooses the ranks itself. Both listen on every interface.
 """
 
 import contextlib
@@ -11,8 +11,9 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import timedelta
+from types import MappingProxyType
 
 import torch.distributed as dist
 from torch.distributed.elastic.rendezvous import (
@@ -21,7 +22,7 @@ from torch.distributed.elastic.rendezvous import (
     RendezvousStoreInfo,
 )
 
-from paceline.group.bootstrap.cluster import DEFAULT_PORT, LOOPBACK
+from paceline.group.bootstrap.cluster import DEFAULT_PORT, LOOPBACK, SECRET_VARIABLE, given_secret
 from paceline.group.bootstrap.descriptors import raise_file_limit
 from paceline.group.bootstrap.network import (
     connect_store,
@@ -30,20 +31,56 @@ from paceline.group.bootstrap.network import (
     serve_store,
     within,
 )
+from paceline.group.membership import ROUND_KEY
 from paceline.group.monitor.diagnosis import spans
-from paceline.launching.failure_store import SILENCE_SECONDS, FailureStore, SharedFailureStore
+from paceline.group.signing import Signer
+from paceline.launching.failure_store import FailureStore, SharedFailureStore
 from paceline.launching.job import Job
+from paceline.launching.messages import LaunchError
 
-_JOIN_SECONDS = 600.0
 _NOTICE_SECONDS = 15.0
 _LEAVE_SECONDS = 5.0
+_MACHINE_0_IS_GONE = "The launcher of machine 0 has ended or cannot be reached."
 
 
-class LaunchError(Exception):
-    """The machines could not form a job."""
+class Rendezvous(RendezvousHandler):
+    """What the agent reads after each `next_rendezvous`.
+
+    Attributes:
+        attempt: how many of the job's restarts have been used.
+        round: a number that grows with each start of the processes.
+        address: where the ranks' store is, on `processes_port`.
+        outward_address: what other machines call that machine.
+        variables: further ones for the ranks.
+        services: by name, what the ranks may ask of the rendezvous.
+    """
+
+    rank: int
+    count: int
+    attempt: int
+    round: int
+    failures: FailureStore
+    address: str
+    outward_address: str
+    processes_port: int
+    variables: Mapping[str, str] = MappingProxyType({})
+    services: Mapping[str, Callable[..., object]] = MappingProxyType({})
+
+    def get_backend(self) -> str:
+        return "paceline"
+
+    def is_closed(self) -> bool:
+        return False
+
+    def set_closed(self) -> None:
+        """A job ends through its `failures`."""
+
+    def num_nodes_waiting(self) -> int:
+        """torch's agent would end the ranks at once to take them in, in the middle of a step."""
+        return 0
 
 
-class StaticRendezvous(RendezvousHandler):
+class StaticRendezvous(Rendezvous):
     def __init__(self, job: Job, notify: Callable[[str], None], *, is_local: bool = False) -> None:
         self.rank = job.machine_rank or 0
         self.count = job.machines or 1
@@ -58,16 +95,19 @@ class StaticRendezvous(RendezvousHandler):
         self._name = f"{socket.gethostname()} ({secrets.token_hex(4)})"
         self._server: dist.Store | None = None
         self._processes_store: dist.TCPStore | None = None
+        signer = Signer(given_secret())
         self._store = self._connect() if self.count > 1 else dist.HashStore()
-        self._store.set_timeout(timedelta(seconds=_JOIN_SECONDS))
+        self._store.set_timeout(timedelta(seconds=job.wait))
+        if self.count > 1:
+            self._store = self._admitted(signer)
         self._run_id = self._store.compare_set("run", "", secrets.token_hex(8)).decode()
 
     def next_rendezvous(self) -> RendezvousInfo:
         self.failures.close()
         try:
-            return within(_JOIN_SECONDS + SILENCE_SECONDS, self._meet)
+            return within(self._job.wait + self._job.silence, self._meet)
         except (dist.DistError, TimeoutError):
-            raise LaunchError("The launcher of machine 0 has ended or cannot be reached.") from None
+            raise LaunchError(_MACHINE_0_IS_GONE) from None
 
     def shutdown(self) -> bool:
         self.failures.close()
@@ -75,23 +115,29 @@ class StaticRendezvous(RendezvousHandler):
             within(_LEAVE_SECONDS if self._server else 1, self._leave)
         return True
 
-    def get_backend(self) -> str:
-        return "paceline"
-
     def get_run_id(self) -> str:
         return self._run_id
 
-    def is_closed(self) -> bool:
-        return False
-
-    def set_closed(self) -> None:
-        """Membership is fixed, so there is nobody to turn away."""
-
-    def num_nodes_waiting(self) -> int:
-        return 0
+    def _admitted(self, signer: Signer) -> dist.Store:
+        """The part of the store whose name only those with machine 0's secret can work out."""
+        if self._server is not None:
+            challenge = secrets.token_hex(16)
+            self._store.set("secret", f"{challenge}:{signer.proof(challenge)}")
+        try:
+            found = within(self._job.silence, lambda: self._store.get("secret"))
+        except (dist.DistError, TimeoutError):
+            raise LaunchError(_MACHINE_0_IS_GONE) from None
+        challenge, _, proof = found.decode().partition(":")
+        if proof != signer.proof(challenge):
+            raise LaunchError(
+                "This launcher was turned away, since it does not have the same secret as machine "
+                f"0. Give every machine the same {SECRET_VARIABLE}, or unset it on all."
+            )
+        name = signer.derive("keys").proof(challenge)
+        return dist.PrefixStore(name, self._store) if name else self._store
 
     def _connect(self) -> dist.Store:
-        port, patience = self._job.port or DEFAULT_PORT, _JOIN_SECONDS
+        port, patience = self._job.port or DEFAULT_PORT, self._job.wait
         trouble = f"No launcher answered at {self.address}:{port}."
         notice = f"Waiting for machine 0 at {self.address}:{port}."
         if self.rank == 0:
@@ -121,6 +167,7 @@ class StaticRendezvous(RendezvousHandler):
         is_new = self.attempt < 0
         self.attempt = self._store.add("attempt", 0) if is_new else self.attempt + 1
         self._store.compare_set("attempt", str(self.attempt - 1), str(self.attempt))
+        self.round = self.attempt
         store = self._attempt_store(self._store)
         store.add("came", 1)
         offer_address(store, self.address)
@@ -134,7 +181,7 @@ class StaticRendezvous(RendezvousHandler):
         self.failures = FailureStore()
         if self.count > 1:
             own_line = self._attempt_store(self._store.clone())  # type: ignore[attr-defined]
-            self.failures = SharedFailureStore(own_line, self.rank, self.count)
+            self.failures = SharedFailureStore(own_line, self.rank, self.count, self._job.silence)
         return RendezvousInfo(store, self.rank, self.count, where)
 
     def _attempt_store(self, store: dist.Store) -> dist.Store:
@@ -165,6 +212,7 @@ class StaticRendezvous(RendezvousHandler):
             self._processes_store = serve_store(self.outward_address, port)
         except OSError as error:
             raise LaunchError(_port_trouble(port, error)) from None
+        self._processes_store.set(ROUND_KEY, f"{self._run_id}/{self.round}")
         return self._processes_store.port
 
     def _await_others(self, store: dist.Store) -> None:
@@ -173,9 +221,10 @@ class StaticRendezvous(RendezvousHandler):
             if store.check(["refusal"]):
                 raise LaunchError(store.get("refusal").decode())
             waited = time.monotonic() - started
-            if waited > (_JOIN_SECONDS if has_said else _NOTICE_SECONDS):
+            is_over = waited > self._job.wait
+            if is_over or (waited > _NOTICE_SECONDS and not has_said):
                 missing = spans(r for r in range(self.count) if not store.check([f"machine/{r}"]))
-                if has_said:
+                if is_over:
                     raise LaunchError(f"Machine {missing} did not join in {waited:.0f} s.")
                 self._notify(f"Waiting for machine {missing} to join.")
                 has_said = True

@@ -1,5 +1,6 @@
 """Where this process stands in its job, as its launcher's variables tell it."""
 
+import json
 import multiprocessing
 import os
 import re
@@ -10,6 +11,9 @@ from dataclasses import dataclass
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 29500
+SECRET_VARIABLE = "PACELINE_SECRET"
+TERMS_VARIABLE = "PACELINE_MEMBERSHIP"
+SHORTEST_SECRET = 16
 
 # Below the ports that the system hands out to outgoing connections.
 _DERIVED_PORTS = range(15000, 29400)
@@ -36,6 +40,48 @@ class ClusterEnvironment:
     hosts_store: bool  # Whether this process serves the job's key-value store.
     spans_machines: bool | None  # None where the variables do not say.
     job: str = ""  # The scheduler's name for the job, where it has one.
+
+
+@dataclass(frozen=True, kw_only=True)
+class LauncherTerms:
+    """How to reach the launcher, and which start of which job this is. torchrun gives no `job`."""
+
+    rank: int
+    store: tuple[str, int]
+    spans_machines: bool
+    job: str = ""
+    round: int = 0
+    is_elastic: bool = False
+    port: int = 0
+    token: str = ""
+    patience: float = 0.0
+
+
+def launcher_terms() -> LauncherTerms | None:
+    """None unless `paceline launch` or torchrun started this process."""
+    if not (_get("RANK") and _get("TORCHELASTIC_RUN_ID")):
+        return None
+    cluster, own = _from_torchrun(), json.loads(_get(TERMS_VARIABLE) or "{}")
+    if own.get("job") != _get("TORCHELASTIC_RUN_ID"):  # It is that of a launcher further out.
+        own = {}
+    store, spans = (cluster.address, cluster.port), bool(cluster.spans_machines)
+    return LauncherTerms(rank=cluster.rank, store=store, spans_machines=spans, **own)
+
+
+def given_secret() -> bytes | None:
+    if (text := _get(SECRET_VARIABLE)) is None:
+        return None
+    if len(text := text.strip()) < SHORTEST_SECRET:
+        raise ValueError(
+            f"{SECRET_VARIABLE} has {len(text)} characters, and needs {SHORTEST_SECRET} or more. "
+            "Make one with `openssl rand -hex 32`."
+        )
+    return os.fsencode(text)
+
+
+def gloo_interface() -> str | None:
+    """The first of those that the user has chosen."""
+    return (_get("GLOO_SOCKET_IFNAME") or "").partition(",")[0] or None
 
 
 def detect_cluster() -> ClusterEnvironment | None:

@@ -1,5 +1,6 @@
 """`init`: start the connection between processes, once."""
 
+import secrets
 import socket
 from collections import Counter
 from collections.abc import Sequence
@@ -12,7 +13,12 @@ import torch.distributed as dist
 from paceline._torch import warn_if_untested
 from paceline._torch.loader_workers import shield_loader_workers
 from paceline.group import devices
-from paceline.group.bootstrap.cluster import detect_cluster, launcher_machine
+from paceline.group.bootstrap.cluster import (
+    SECRET_VARIABLE,
+    detect_cluster,
+    given_secret,
+    launcher_machine,
+)
 from paceline.group.bootstrap.descriptors import reserve_sockets
 from paceline.group.bootstrap.exchange import Exchange
 from paceline.group.bootstrap.rendezvous import open_store
@@ -26,6 +32,7 @@ from paceline.group.context import DistributedContext
 from paceline.group.group import Group, comm_of, group_of
 from paceline.group.monitor.diagnosis import processes
 from paceline.group.monitor.lifelines import Lifelines
+from paceline.group.signing import Signer
 from paceline.group.subgroups import build_world
 from paceline.tensors.hardware import hardware_id
 
@@ -90,6 +97,7 @@ def _start(device: str | torch.device | None, backend: str | None, timeout: floa
         hosts_store = cluster.hosts_store
     else:
         _refuse_unknown_backend(backend)
+        given_secret()  # One process needs none, but rehearses the check.
         chosen = devices.claim_device(devices.device_kind(device, 1), 0)
         return build_world(DistributedContext(chosen, backend, timeout), [[0]])
 
@@ -97,9 +105,12 @@ def _start(device: str | torch.device | None, backend: str | None, timeout: floa
     with exchange.failing_together():
         _refuse_unknown_backend(None if adopted else backend)
         kind = devices.device_kind(device, size)
+        signer, nonce = Signer(given_secret()), secrets.token_hex(8)
     name, choice = f"{socket.gethostname()}/{machine}", f"{kind.type}, with backend={backend!r}"
-    found = exchange.all_gather([name, choice, address_towards_store(store)])
-    names, choices, addresses = zip(*found, strict=True)
+    found = exchange.all_gather([name, choice, address_towards_store(store), nonce])
+    names, choices, addresses, nonces = zip(*found, strict=True)
+    # Every rank has a part in the key, so that no message of an earlier start can be replayed.
+    signer = signer.derive(f"ranks {nonces}")
     if len(set(choices)) > 1:
         exchange.refuse(ValueError(_describe_choices(names, choices)))
     machines: dict[str, list[int]] = {}
@@ -114,7 +125,12 @@ def _start(device: str | torch.device | None, backend: str | None, timeout: floa
     with exchange.failing_together():
         chosen = devices.claim_device(kind, index)
     context = DistributedContext(chosen, backend, timeout, exchange.store, rank, size)
-    gpus = exchange.all_gather("nccl" in context.backend and hardware_id(chosen))
+    context.machines = [name.rpartition("/")[2] for name in names]
+    context.start_id, context.signer = nonces[0], signer
+    gpu = "nccl" in context.backend and hardware_id(chosen)
+    gpus, proofs = zip(*exchange.all_gather([gpu, signer.proof(str(rank))]), strict=True)
+    if strangers := [one for one, proof in enumerate(proofs) if proof != signer.proof(str(one))]:
+        exchange.refuse(ValueError(_describe_strangers(rank, strangers)))
     if any(gpus) and len(set(gpus)) < size:
         exchange.refuse(ValueError(_describe_shared_gpu(gpus)))
     if hosts_store and size > 1:
@@ -145,7 +161,14 @@ def _describe_choices(machines: Sequence[str], choices: Sequence[str]) -> str:
     )
 
 
-def _describe_shared_gpu(identities: list[str]) -> str:
+def _describe_strangers(rank: int, strangers: list[int]) -> str:
+    return (
+        f"Process {rank} does not share a secret with {processes(strangers).lower()}. Give every "
+        f"process the same {SECRET_VARIABLE}, or unset it on all."
+    )
+
+
+def _describe_shared_gpu(identities: Sequence[str]) -> str:
     identity, _ = Counter(identities).most_common(1)[0]
     ranks = [rank for rank, other in enumerate(identities) if other == identity]
     return (

@@ -14,6 +14,7 @@ import selectors
 import socket
 import struct
 import threading
+from collections.abc import Iterable
 
 import torch.distributed as dist
 
@@ -40,6 +41,7 @@ class Lifelines:
         self.lost: frozenset[int] = frozenset()
         self.has_losses = threading.Event()
         self._rank = rank
+        self._losing = threading.Lock()
         self._peers: dict[socket.socket, int] = {}
         self._secret = secrets.randbits(63)
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
@@ -73,6 +75,11 @@ class Lifelines:
     def leave(self, *, as_loss: bool) -> None:
         self._tell(self._rank if as_loss else _FAREWELL)
 
+    def give_up(self, ranks: Iterable[int]) -> None:
+        """On the launcher's word. A frozen or cut-off machine closes no socket."""
+        for rank in set(ranks) - self.lost - {self._rank}:
+            self._pass_on(rank)
+
     def _admit(self) -> None:
         with contextlib.suppress(ConnectionAbortedError):
             line = self._listener.accept()[0]
@@ -98,7 +105,8 @@ class Lifelines:
                         self._pass_on(rank)
 
     def _pass_on(self, rank: int) -> None:
-        self.lost |= {rank}
+        with self._losing:
+            self.lost |= {rank}
         self.has_losses.set()
         if len(self.lost) <= _MOST_LOSSES:
             self._tell(rank)

@@ -114,6 +114,18 @@ class Watchdog:
                 _wait_for_count(store, "left", living, _ANSWER_SECONDS + self._tick)
         return may_destroy
 
+    def give_up(self, words: str) -> None:
+        """In the script's thread, which raises the failure itself and so needs no interrupt."""
+        self._fail("fault", words, may_interrupt=False)
+
+        def announce() -> None:
+            with contextlib.suppress(dist.DistError):  # The others then learn from the abort.
+                if (store := self._store) is not None:
+                    self._announce(store, "fault", words)
+
+        with contextlib.suppress(RuntimeError):  # At exit, where no thread starts.
+            start_daemon("give-up", announce).join(_ANSWER_SECONDS)
+
     def _finish_device_work(self) -> None:
         """The others need this rank's part in the collectives that its device has yet to run."""
         done = self._observer.probe_device()
@@ -285,14 +297,14 @@ class Watchdog:
             words = "The job's first process or its launcher has ended or cannot be reached."
             self._fail("fault", f"{words}\n{whereabouts(statuses)}")
 
-    def _fail(self, kind: str, words: str) -> None:
+    def _fail(self, kind: str, words: str, *, may_interrupt: bool = True) -> None:
         recorder, observer = self._recorder, self._observer
         with self._failing:
             if self._failed.is_set():
                 return
             # The abort ends a device's collectives where they stand, and a wait for them returns
             # values that were never summed. So the error must be there first, on whatever line.
-            interrupt = observer.has_accelerator or observer.is_in_collective()
+            interrupt = may_interrupt and (observer.has_accelerator or observer.is_in_collective())
             recorder.fail(_FAILURES[kind](words), interrupt=interrupt)
             self._failed.set()
         if interrupt:
