@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from typing import Any
 
-from paceline.launching.job import Job
+from paceline.launching.job import Job, machine_range
 from paceline.launching.launcher import run_job, say
 from paceline.launching.pods import pod_options, unused_rank_notices
 
@@ -15,6 +15,8 @@ def main(argv: Sequence[str]) -> int:
     options = {name: value for name, value in given.items() if value is not None}
     options |= command_options(options.pop("command"), options.pop("is_module"))
     try:
+        if "machines" in options:
+            options |= machine_range(options["machines"])
         job = Job(**options, **pod_options(options), also_preload=["paceline.engine"])
     except ValueError as error:
         parser.error(str(error))
@@ -65,8 +67,25 @@ def _parser() -> argparse.ArgumentParser:
         "several machines",
         "Run it on each. Under srun, mpirun or Kubeflow these are found automatically.",
     ).add_argument
-    add("--machines", type=int, metavar="N", help="how many")
+    add("--machines", metavar="N|MIN:MAX", help="how many; a range needs --rendezvous")
+    add(
+        "--rendezvous",
+        metavar="PLACE",
+        help="a shared folder or etcd://HOST:PORT; machines may then be lost and added",
+    )
     add("--machine-rank", type=int, metavar="R", help="this one's number, from 0")
-    add("--address", metavar="HOST", help="the name or IP address of machine 0")
+    add("--address", metavar="HOST", help="that of machine 0; with --rendezvous, this one's")
     add("--port", type=int, help="where machine 0 listens (default: 29500; alone, any free port)")
+    add(
+        "--silence",
+        type=float,
+        metavar="SECONDS",
+        help=f"after which a silent machine counts as lost (default: {Job.silence:g})",
+    )
+    add(
+        "--wait",
+        type=float,
+        metavar="SECONDS",
+        help=f"how long to wait for enough machines (default: {Job.wait:g})",
+    )
     return parser

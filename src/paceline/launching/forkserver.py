@@ -165,7 +165,11 @@ def _fork() -> int:
 
 def _run_agent(job: Job, forkserver: Connection, news: Connection) -> NoReturn:
     try:
-        from paceline.launching.agent import run_agent  # It imports torch.
+        # They import torch.
+        if job.rendezvous is None:
+            from paceline.launching.agent import run_agent
+        else:
+            from paceline.launching.elastic.agent import run_elastic_agent as run_agent
 
         news.send(run_agent(job, forkserver, news.send))
     except (EOFError, ConnectionError):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from paceline.launching.cores import usable_cores
+from paceline.launching.job import machine_range
 
 _PER_DEVICE = ("auto", "gpu", "xpu")
 
@@ -16,8 +17,13 @@ def pod_options(flags: Mapping[str, Any]) -> dict[str, Any]:
         return {}
     readers: dict[str, Callable[[], object]] = {"processes": _processes, "restarts": _restarts}
     machines = flags.get("machines")
-    found: dict[str, Any] = {"machines": _machines()} if machines is None else {}
-    if (machines or found.get("machines") or 1) > 1:
+    is_elastic = flags.get("rendezvous") is not None
+    found: dict[str, Any] = {}
+    if machines is None and is_elastic:
+        found = machine_range(text) if (text := _get("PET_NNODES")) else {}
+    elif machines is None:
+        found = {"machines": _machines()}
+    if not is_elastic and (machines or found.get("machines") or 1) > 1:
         readers |= {"machine_rank": _machine_rank, "address": _address, "port": _port}
     found |= {name: read() for name, read in readers.items() if flags.get(name) is None}
     if (found.get("machines") or 1) > 1:
@@ -26,7 +32,7 @@ def pod_options(flags: Mapping[str, Any]) -> dict[str, Any]:
                 raise ValueError(
                     f"PET_NNODES={_get('PET_NNODES')}, but {variable} is not set. The launcher "
                     "needs each machine's rank and the address of machine 0, which an elastic "
-                    "policy leaves out. Set it or pass its flag, or start the job with torchrun."
+                    "policy leaves out. Set it or pass its flag, or pass --rendezvous."
                 )
     return {name: value for name, value in found.items() if value is not None}
 
@@ -52,7 +58,7 @@ def _machines() -> int | None:
     if not (found := re.fullmatch(r"([1-9][0-9]*)(?::\1)?", text)):
         raise ValueError(
             f"PET_NNODES={text!r}: the launcher needs a fixed number of machines, 1 or more. "
-            "Set one, or start the job with torchrun."
+            "Set one, or pass --rendezvous with a shared folder or etcd://HOST:PORT."
         )
     return int(found[1])
 

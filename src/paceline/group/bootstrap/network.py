@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import os
 import socket
 import struct
 import sys
@@ -15,7 +16,7 @@ from typing import TypeVar
 
 import torch.distributed as dist
 
-from paceline.group.bootstrap.cluster import LOOPBACK
+from paceline.group.bootstrap.cluster import LOOPBACK, gloo_interface
 
 T = TypeVar("T")
 
@@ -28,17 +29,17 @@ def serve_store(address: str, port: int, *, for_others: bool = False) -> dist.TC
     Args:
         for_others: whether other machines must reach it even if this one calls itself localhost.
     """
-    own_address = LOOPBACK
+    host = LOOPBACK
     if is_loopback(address) and not for_others:
-        own_address = LOOPBACK if address == "localhost" else address
-        family = socket.AF_INET6 if ":" in own_address else socket.AF_INET
-        listener = socket.create_server((own_address, port), family=family)
+        host = LOOPBACK if address == "localhost" else address
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family)
     elif socket.has_dualstack_ipv6():
         listener = socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
     else:
         listener = socket.create_server(("", port))
     return dist.TCPStore(
-        own_address,
+        host,
         listener.getsockname()[1],
         is_master=True,
         wait_for_workers=False,
@@ -110,16 +111,62 @@ def interface_towards(address: str) -> str | None:
         return None
     if not _resolves_outwards(address):
         return _default_route()
+    own = address_towards(address)
+    return next((name for name, found in _interfaces().items() if found == own != LOOPBACK), None)
+
+
+def address_towards(host: str) -> str:
+    """This machine's. Connecting a datagram socket sends nothing, and only looks the route up."""
+    with contextlib.suppress(OSError):
+        for family, kind, _, _, target in socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM):
+            with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
+                probe.connect(target)
+                return str(probe.getsockname()[0])
+    return LOOPBACK
+
+
+def own_address(given: str | None, server: str | None) -> str:
+    """The one by which other machines most likely reach this one, as all of them reach `server`."""
+    if given is not None:
+        try:
+            family, _, _, _, target = socket.getaddrinfo(given, 0, type=socket.SOCK_STREAM)[0]
+            with socket.socket(family) as probe:
+                probe.bind(target)
+        except OSError as error:
+            raise ValueError(
+                f"address={given!r}: {error.strerror}. With a rendezvous, it must be the name or "
+                "IP address of this machine. Leave it out to have it found."
+            ) from None
+        return str(target[0])
+    interfaces = _interfaces()
+    if chosen := interfaces.get(gloo_interface() or ""):
+        return chosen
+    routed = map(address_towards, filter(None, [server, socket.gethostname()]))
+    found = [*routed, interfaces.get(_default_route() or "", LOOPBACK), *interfaces.values()]
+    return next((address for address in found if not is_loopback(address)), LOOPBACK)
+
+
+def network_id() -> str:
+    """The same for processes that share a loopback interface. Containers may share a host name."""
+    with contextlib.suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
+    return socket.gethostname()
+
+
+def _interfaces() -> dict[str, str]:
+    """Their IPv4 addresses by name, on Linux."""
+    if sys.platform != "linux":
+        return {}
     import fcntl
 
+    found = {}
     with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
-        probe.connect((address, 1))  # It sends nothing, and only looks the route up.
         for _, name in socket.if_nameindex():
             with contextlib.suppress(OSError):
                 answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
-                if socket.inet_ntoa(answer[20:24]) == probe.getsockname()[0]:
-                    return name
-    return None
+                found[name] = socket.inet_ntoa(answer[20:24])
+    return found
 
 
 def _resolves_outwards(host: str) -> bool:

@@ -8,18 +8,17 @@ from typing import Any
 
 import torch.distributed as dist
 
-from paceline.group.bootstrap.cluster import LOOPBACK
-from paceline.group.bootstrap.network import is_loopback
+from paceline.group.bootstrap.network import address_towards, is_loopback
 
 
 def address_towards_store(store: dist.Store) -> str:
-    return _address_towards(getattr(_innermost(store), "host", None) or socket.gethostname())
+    return address_towards(getattr(_innermost(store), "host", None) or socket.gethostname())
 
 
 def reachable_address(addresses: Sequence[str], rank: int) -> str:
     """Given each rank's `address_towards_store`, which on the store's machine may be loopback."""
     outer = (one for one in (addresses[rank], *addresses) if not is_loopback(one))
-    return _address_towards(next(outer, addresses[rank]))
+    return address_towards(next(outer, addresses[rank]))
 
 
 def keep_from_children(store: dist.Store) -> None:
@@ -52,13 +51,3 @@ def _innermost(store: Any) -> Any:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     return store
-
-
-def _address_towards(host: str) -> str:
-    """This machine's. Connecting a datagram socket sends nothing, and only looks the route up."""
-    with contextlib.suppress(OSError):
-        for family, kind, _, _, target in socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM):
-            with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
-                probe.connect(target)
-                return str(probe.getsockname()[0])
-    return LOOPBACK
