@@ -1,5 +1,6 @@
 """`Checkpoints`: the one way to save a run and to resume it."""
 
+import contextlib
 import logging
 import operator
 import os
@@ -102,15 +103,10 @@ class Checkpoints:
 
         It first waits for the previous save, and raises if that one failed.
         """
-        if self._rescuer is None:
-            self._save(step, lambda: None)
-            return
-        stored = self._rescuer.mark(_whole_number("step", step))
-        try:
+        rescuer = self._rescuer
+        stored = (lambda: None) if rescuer is None else rescuer.mark(_whole_number("step", step))
+        with self._rescuing():
             self._save(step, stored)
-        except Exception:
-            self._rescuer.rescue_if_failed()
-            raise
 
     def mark(self, step: SupportsIndex) -> None:
         """A `save` that takes place only if a process is lost. Every process calls it.
@@ -126,7 +122,8 @@ class Checkpoints:
         """Return once the last save is whole and stored. Raises if it failed."""
         self._background.join(self._folder)
         if self._write is not None:
-            self._write.finish()
+            with self._rescuing():
+                self._write.finish()
 
     def load(self, step: SupportsIndex | None = None, *, skip: Iterable[str] = ()) -> int | None:
         """Restore `step`, or the newest whole checkpoint. Every process calls it.
@@ -170,6 +167,9 @@ class Checkpoints:
     @property
     def _folder(self) -> Location:
         return self._storage.folder
+
+    def _rescuing(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self._rescuer is None else self._rescuer.on_failure()
 
     def _save(self, step: SupportsIndex, stored: Callable[[], None]) -> None:
         for obj in self._objects.values():

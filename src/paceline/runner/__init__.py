@@ -16,7 +16,7 @@ from paceline import DDP, Checkpoints, Engine, Group, Loss, Step, Steps, Strateg
 
 from .attributes import find_registered, has_state, measures, optimizers_by_model
 from .changes import Changes, checkpoints_root, limits, plain
-from .history import History, Values
+from .history import History, Place, Values
 
 T = TypeVar("T")
 
@@ -53,6 +53,7 @@ class Runner:
         best_is: Literal["min", "max"] = "min"
         patience: int | None = None  # Stop after this many evaluations without a new best.
         trainable_only: bool = False  # Leave frozen weights out of the checkpoints.
+        save_on_failure: bool = False  # If a process is lost, the others save the last step.
         # What a resumed run takes from the script: changed settings, or what Checkpoints can skip.
         skip: tuple[str, ...] = ()
 
@@ -228,36 +229,47 @@ class Runner:
         self._has_weights = True
 
     def _loop(self, history: History, evaluates: bool) -> None:
-        settings = self.settings
+        if history.unfinished and self._finish_step(history, evaluates, {}):
+            return
         for step in self._train_steps():
-            values, improved = dict(self.train_step(step) or {}), False
-            if evaluating := evaluates and self._is_due(step, settings.evaluate_every):
-                values["eval"] = latest = dict(self.evaluate())
-                improved = history.record(latest, self.world)
-            if evaluating or (step.index + 1) % settings.log_every == 0 or self._is_last(step):
-                self.tracker.log(values, step.index)
-            stopping = self._must_stop(history)
-            if improved:
-                self._best.save(step.index)
-                self._best.wait()  # No checkpoint may tell of a best one that a crash has lost.
-            if improved or stopping or self._is_due(step, settings.save_every):
-                self._checkpoints.save(step.index)
-            if stopping:
+            values = dict(self.train_step(step) or {})
+            history.unfinished = step.index, step.epoch, step.ends_epoch
+            if self.settings.save_on_failure:  # The rest waits for the other processes.
+                self._checkpoints.mark(step.index)
+            if self._finish_step(history, evaluates, values):
                 break
+
+    def _finish_step(self, history: History, evaluates: bool, values: dict[str, Any]) -> bool:
+        """Evaluate, log and save, where each is due. Gives whether to stop."""
+        assert history.unfinished is not None
+        settings, step, improved = self.settings, Place(*history.unfinished), False
+        history.unfinished = None
+        if evaluating := evaluates and self._is_due(step, settings.evaluate_every):
+            values["eval"] = latest = dict(self.evaluate())
+            improved = history.record(latest, self.world)
+        if evaluating or (step.number + 1) % settings.log_every == 0 or self._is_last(step):
+            self.tracker.log(values, step.number)
+        stopping = self._must_stop(history)
+        if improved:
+            self._best.save(step.number)
+            self._best.wait()  # No checkpoint may tell of a best one that a crash has lost.
+        if improved or stopping or self._is_due(step, settings.save_every):
+            self._checkpoints.save(step.number)
+        return stopping
 
     def _must_stop(self, history: History) -> bool:
         if self.settings.patience is not None and history.since_best >= self.settings.patience:
             self.stop.request("patience")
         return self.stop.agreed()
 
-    def _is_due(self, step: Step[Any], every: int) -> bool:
+    def _is_due(self, step: Place, every: int) -> bool:
         if self.settings.unit == "steps":
-            return (step.index + 1) % every == 0 or self._is_last(step)
+            return (step.number + 1) % every == 0 or self._is_last(step)
         return (step.ends_epoch and (step.epoch + 1) % every == 0) or self._is_last(step)
 
-    def _is_last(self, step: Step[Any]) -> bool:
+    def _is_last(self, step: Place) -> bool:
         epochs, max_steps = limits(vars(self.settings))
-        return step.index + 1 == max_steps or (step.ends_epoch and step.epoch + 1 == epochs)
+        return step.number + 1 == max_steps or (step.ends_epoch and step.epoch + 1 == epochs)
 
     def _train_steps(self) -> Steps[Any]:
         if self.train_loader is None:
@@ -273,15 +285,23 @@ class Runner:
     def _prepare(self) -> History:
         if self._history is None:
             steps, history = self._train_steps(), History()
-            state = self._with_engines(find_registered(vars(self)))
-            state |= {"_steps": steps, "_history": history}
+            # The first Steps is the one whose steps a save on failure counts.
+            state = {"_steps": steps} | self._with_engines(find_registered(vars(self)))
+            state |= {"_history": history}
             self._values = history.values = Values(vars(self), self.world)
             folder, only = checkpoints_root(self.settings), self.settings.trainable_only
             if only:  # A load needs the frozen ones in place.
                 self._init_weights()
-            self._checkpoints, self._best = (
-                Checkpoints(self.world, f"{folder}/{name}", state, keep=keep, trainable_only=only)
-                for name, keep in (("checkpoints", self.settings.keep), ("best", 1))
+            self._checkpoints = Checkpoints(
+                self.world,
+                folder / "checkpoints",
+                state,
+                keep=self.settings.keep,
+                trainable_only=only,
+                save_on_failure=self.settings.save_on_failure,
+            )
+            self._best = Checkpoints(
+                self.world, folder / "best", state, keep=1, trainable_only=only
             )
             self._history = history
         return self._history

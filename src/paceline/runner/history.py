@@ -4,7 +4,7 @@ import math
 import warnings
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +13,14 @@ from torch import Tensor
 
 import paceline
 from paceline import Group
+
+
+class Place(NamedTuple):
+    """Of a step in the run."""
+
+    number: int
+    epoch: int
+    ends_epoch: bool
 
 
 @dataclass
@@ -27,6 +35,8 @@ class History:
     setups: dict[str, str] = field(default_factory=dict)  # As `Changes` takes them.
     skipped: list[str] = field(default_factory=list)
     values: "Values | None" = None
+    # The fields of a `Place`: that step's update is made, but its evaluation and saves are not.
+    unfinished: tuple[int, int, bool] | None = None
 
     def watch(self, name: str | None, best_is: str) -> None:
         """A run that is resumed with another measure has no best value yet."""
@@ -48,12 +58,13 @@ class History:
         return improved
 
     def state_dict(self) -> dict[str, Any]:
-        return vars(self) | {"values": paceline.PerProcess(self.values and self.values.changed())}
+        changed = self.values and self.values.changed()
+        return vars(self) | {"values": paceline.PerProcess(changed, alike=True)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self.values is not None and "values" in state:
             self.values.restore(state["values"].saved)
-        vars(self).update(state, values=self.values)
+        vars(self).update({"unfinished": None} | state, values=self.values)
 
 
 class Values:

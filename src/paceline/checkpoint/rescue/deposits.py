@@ -91,10 +91,10 @@ class Deposits:
     def shared_digests(self, mark: Mark) -> dict[str, int]:
         return _shared_digests(self._shared_of(mark))
 
-    def own_of(self, store: dist.Store, rank: int, mark: Mark) -> list[Any]:
+    def own_of(self, read: Callable[[str], Any], rank: int, mark: Mark) -> list[Any]:
         """The values of `mark.own` on a rank that cannot be asked. Raises `Unknown`."""
         keys = (f"own/{rank}/{slot}" for slot in range(_SLOTS))
-        found = [json.loads(store.get(key)) for key in keys if store.check([key])]
+        found = list(filter(None, map(read, keys)))
         earlier = [one for one in found if one["serial"] <= mark.serial]
         if not earlier:
             raise Unknown(f"process {rank} had not yet passed on what it has for itself")
@@ -208,7 +208,7 @@ def _packed(own: Own) -> str | None:
 
 
 def _digest(text: str | None) -> int:
-    return xxhash.xxh3_64_intdigest(text or "")
+    return xxhash.xxh3_64_intdigest((text or "").encode())
 
 
 def _shared_digests(trees: dict[str, Any]) -> dict[str, int]:

@@ -11,7 +11,7 @@ import sys
 import warnings
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, Protocol
 
@@ -27,7 +27,7 @@ from paceline.checkpoint.rescue.saving import ERRORS, NotSaved, Rescue
 from paceline.checkpoint.rescue.settling import Settling
 from paceline.checkpoint.staging import StagingBuffers, Survey
 from paceline.checkpoint.storage import Storage
-from paceline.group import Communicator, membership
+from paceline.group import Communicator, OutOfStepError, membership
 from paceline.group.context import DistributedContext
 from paceline.group.exiting import before_exit
 from paceline.group.late_checks import user_level
@@ -37,7 +37,7 @@ logger = logging.getLogger("paceline")
 
 _MARKS = 6  # At most. A host may be ahead of its device, and a step may have two.
 _SETTLING_SECONDS = 2.0
-_LOST = "The launcher has reported a lost process."
+_LOST = "The launcher has reported a lost process, or is ending the job."
 
 
 class Saver(Protocol):
@@ -118,7 +118,8 @@ class Rescuer:
             told.leave()
 
     def loop_left(self) -> None:
-        self.rescue_if_failed()
+        if self._context.recorder.told.is_set():
+            self._rescue()
 
     def mark(self, step: int) -> Callable[[], None]:
         """A point that the script can resume from. Call the result once a save has stored it."""
@@ -136,20 +137,21 @@ class Rescuer:
         self._marks.clear()
         self._doubt = None
 
-    def rescue_if_failed(self) -> None:
-        """Once the script has been given the job's failure, nothing will interrupt it again."""
-        if self._context.recorder.told.is_set():
-            self._rescue()
+    @contextlib.contextmanager
+    def on_failure(self) -> Iterator[None]:
+        """Put around a save. Its background write may be the first to miss a process."""
+        try:
+            yield
+        except Exception as error:
+            if self._context.recorder.failure is not None or _is_for_a_loss(error):
+                self._rescue()
+            raise
 
     def at_exit(self) -> None:
         """The failure came outside the loop, or something kept the loop's iterator alive."""
-        if self._is_over:
-            return
         crash = getattr(sys, "last_value", None)
-        follows_loss = self._is_told_of_loss() if crash is None else is_transport_error(crash)
+        follows_loss = self._is_told_of_loss() if crash is None else _is_for_a_loss(crash)
         if self._context.recorder.failure is not None or follows_loss:
-            with contextlib.suppress(*ERRORS):
-                self._give_up()
             self._rescue()
         elif crash is not None:  # This is the process that the others will miss.
             self._deposits.catch_up()
@@ -198,12 +200,16 @@ class Rescuer:
             if self._marks:
                 self._marks[-1].settled.wait(_SETTLING_SECONDS)
             self._context.give_up(_LOST)
+        if self._context.recorder.failure is None:  # A lone process has no watchdog to do it.
+            self._context.recorder.fail(OutOfStepError(_LOST), interrupt=False)
         self._context.recorder.check()
 
     def _rescue(self) -> None:
         if self._is_over:
             return
         self._is_over = True
+        with contextlib.suppress(*ERRORS):  # Once it has been raised, it interrupts nothing.
+            self._give_up()
         try:
             if news := self._save_a_mark():
                 logger.warning(f"The job has failed. {news}")
@@ -219,7 +225,7 @@ class Rescuer:
         with contextlib.suppress(*ERRORS):  # Its error is logged, and its buffers are needed.
             saver.wait()
         saver._storage.fence = saver._storage.fence.for_survivors()
-        meeting = Meeting(self._open_store(), context.rank, context.size, lambda: context.lost)
+        meeting = Meeting(self._open_store, context.rank, context.size, lambda: context.lost)
         rescue = Rescue(
             meeting,
             {mark.serial: mark for mark in self._marks},
@@ -255,6 +261,10 @@ def _store(context: DistributedContext, prefix: str) -> dist.Store:
     told, own = membership.current(), context.store
     store = own.clone() if told is None else told.survivors_store()  # type: ignore[union-attr]
     return dist.PrefixStore(prefix, store)
+
+
+def _is_for_a_loss(error: BaseException | None) -> bool:
+    return error is not None and (is_transport_error(error) or _is_for_a_loss(error.__cause__))
 
 
 def _has_loss(context: DistributedContext) -> bool:

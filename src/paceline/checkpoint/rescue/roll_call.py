@@ -7,12 +7,15 @@ first to come reads them all, and its verdict holds for everyone, latecomers inc
 import json
 import time
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
 from paceline.checkpoint.format.regions import Region, tiles
+from paceline.group.bootstrap.network import within
 from paceline.group.monitor.diagnosis import processes
+
+T = TypeVar("T")
 
 _POLL_SECONDS = 0.03
 _LATECOMER_SECONDS = 3.0  # Where those who have come can do without them.
@@ -58,20 +61,30 @@ class Meeting:
     """Messages are JSON. Waits end with TimeoutError, or once the sender is known to be lost."""
 
     def __init__(
-        self, store: dist.Store, rank: int, size: int, lost: Callable[[], Collection[int]]
+        self,
+        open_store: Callable[[], dist.Store],
+        rank: int,
+        size: int,
+        lost: Callable[[], Collection[int]],
     ) -> None:
-        self.store, self.rank, self.size = store, rank, size
+        self.rank, self.size = rank, size
+        self._store = _bounded(open_store)
         self._lost = lost
 
     def post(self, topic: str, value: Any) -> None:
-        self.store.set(f"{topic}/{self.rank}", json.dumps(value))
+        _bounded(lambda: self._store.set(f"{topic}/{self.rank}", json.dumps([value])))
+
+    def read(self, key: str) -> Any:
+        """None where it is not there."""
+        store = self._store
+        return _bounded(lambda: json.loads(store.get(key)) if store.check([key]) else None)
 
     def receive(self, topic: str, sender: int, seconds: float) -> Any:
         key = f"{topic}/{sender}"
         for _ in self._polls(seconds):
             is_lost = sender in self._lost()  # First, since it may post and then end.
-            if self.store.check([key]):
-                return json.loads(self.store.get(key))
+            if found := self.read(key):
+                return found[0]
             if is_lost:
                 raise TimeoutError(f"process {sender} was lost too")
         raise TimeoutError(f"process {sender} did not answer in {seconds:g} s")
@@ -79,7 +92,7 @@ class Meeting:
     def roll_call(self, offers: list[Offer], saved: int) -> Verdict:
         """`saved` is the serial of the last mark that an ordinary save is known to have stored."""
         self.post("offers", [offers, saved])
-        chair = int(self.store.compare_set("chair", "", str(self.rank)))
+        chair = int(_bounded(lambda: self._store.compare_set("chair", "", str(self.rank))))
         if chair == self.rank:
             self.post("verdict", self._hear_all())
         candidates, reason, _ = self.receive("verdict", chair, 2 * _ROLL_CALL_SECONDS)
@@ -91,8 +104,8 @@ class Meeting:
         for waited in self._polls(_ROLL_CALL_SECONDS):
             heard = len(offers)
             for rank in (rank for rank in range(self.size) if rank not in offers):
-                if self.store.check([f"offers/{rank}"]):
-                    theirs, their_saved = json.loads(self.store.get(f"offers/{rank}"))
+                if found := self.read(f"offers/{rank}"):
+                    theirs, their_saved = found[0]
                     offers[rank], saved = [Offer(*one) for one in theirs], max(saved, their_saved)
             if len(offers) > heard:
                 verdict = Verdict(*judge(offers, saved), self.rank)
@@ -107,6 +120,14 @@ class Meeting:
         while (waited := time.monotonic() - start) < seconds:
             yield waited
             time.sleep(max(_POLL_SECONDS, self.size / 2000))
+
+
+def _bounded(call: Callable[[], T]) -> T:
+    try:
+        return within(_ROLL_CALL_SECONDS, call)
+    except (TimeoutError, dist.DistError) as error:
+        words = "the survivors cannot reach the job's store, which may have been lost too"
+        raise TimeoutError(words) from error
 
 
 def judge(offers: dict[int, list[Offer]], saved: int) -> tuple[list[Candidate], str | None]:

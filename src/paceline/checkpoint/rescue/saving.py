@@ -125,7 +125,7 @@ class Rescue:
         """A survivor that stands at another step counts as absent too."""
         mark, found = self.marks[candidate.serial], {}
         for rank in sorted(set(range(self.meeting.size)).difference(candidate.holders)):
-            random, *values = self.deposits.own_of(self.meeting.store, rank, mark)
+            random, *values = self.deposits.own_of(self.meeting.read, rank, mark)
             places = [one.place for one in mark.own[1:]]
             found[rank] = snapshot_of_own(dict(zip(places, values, strict=True)), random, rank)
         return found
@@ -140,4 +140,4 @@ class Rescue:
 
 
 def _digest(value: Sequence[Any] | Mapping[str, Any] | None) -> int:
-    return xxhash.xxh3_64_intdigest(ascii(value))
+    return xxhash.xxh3_64_intdigest(ascii(value).encode())

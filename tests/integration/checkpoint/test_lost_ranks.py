@@ -1,0 +1,80 @@
+"""A rank is killed at each point of a step. What the survivors save gives the unbroken run's bits."""
+
+import pytest
+
+from tests.checkpoint.losing import LOST_IN, STEPS, Script, assert_resumes, lose
+
+BEFORE = LOST_IN - 1
+SAVED = {
+    "in a forward pass": (Script(), "loss 0", BEFORE),
+    "between backward and step": (Script(), "backward 0", BEFORE),
+    "after the update": (Script(), "step 0", LOST_IN),
+    "in the first of two engines": (Script(engines=2), "loss 0", BEFORE),
+    "with a gradient of the step before": (Script(accumulates=2), "loss 0", BEFORE),
+    "in an evaluation before the update": (Script(evaluates="first"), "predict", BEFORE),
+    "in an evaluation after a mark": (Script(evaluates="marked"), "predict", LOST_IN),
+    "as a save begins": (Script(saves=(2, LOST_IN)), "save", LOST_IN),
+    "as a save is written": (Script(saves=(LOST_IN,)), "write", LOST_IN),
+    "with a metric": (Script(has_metric=True), "loss 0", BEFORE),
+    "with shards of the data": (Script(has_shards=True), "loss 0", BEFORE),
+}
+REFUSED = {
+    "between two updates": (
+        Script(engines=2),
+        "loss 1",
+        "engine 0['model']['0.weight'] has changed",
+    ),
+    "in an evaluation after the update": (
+        Script(evaluates="last"),
+        "predict",
+        "checkpoints.mark()",
+    ),
+    "before its metric has the step": (Script(has_metric=True), "step 0", "its seen['share']"),
+    "after a write through .data": (Script(perturbs=True), "loss 0", "['0.weight'] has changed"),
+    "with a part of the optimizer": (
+        Script("DDP(shard_optimizer=True)"),
+        "loss 0",
+        "only a part of state/engine 0/optimizers",
+    ),
+    "with a part of the model": (Script("FSDP()"), "loss 0", "only a part of state/engine 0/model"),
+}
+
+
+@pytest.mark.parametrize("case", SAVED)
+def test_the_survivors_save_a_whole_step(tmp_path, case):
+    script, point, step = SAVED[case]
+    output = lose(tmp_path, script, point)
+    assert f"saved step {step} to" in output or (point == "write" and "already" in output), output
+    assert_resumes(tmp_path, script, step)
+
+
+@pytest.mark.parametrize("case", REFUSED)
+def test_where_no_step_is_whole_the_last_checkpoint_stays_the_last(tmp_path, case):
+    script, point, reason = REFUSED[case]
+    script = Script(**vars(script) | {"saves": (1,)})
+    output = lose(tmp_path, script, point)
+    assert "nothing was saved" in output, output
+    assert reason in output, output
+    assert ("is on one process alone" in output) == reason.startswith("only a part")
+    assert_resumes(tmp_path, script, 1)
+
+
+def test_a_loss_after_the_loop_costs_no_step(tmp_path):
+    assert f"saved step {STEPS - 1} to" in lose(tmp_path, Script(), "end", index=STEPS)
+    assert_resumes(tmp_path, Script(), STEPS - 1)
+
+
+@pytest.mark.parametrize(("victims", "step"), [((1,), BEFORE), ((1, 2), BEFORE), ((1, 3), None)])
+def test_hybrid_sharding_needs_each_shard_once(tmp_path, victims, step):
+    script = Script("FSDP(shard_over=2)")
+    output = lose(tmp_path, script, "loss 0", victims, size=4)
+    assert ("only a part of" if step is None else f"saved step {step} to") in output, output
+    assert "is on one process alone" not in output
+    assert_resumes(tmp_path, script, step)
+
+
+def test_a_loop_that_fetches_ahead_is_not_saved(tmp_path):
+    output = lose(tmp_path, Script(prefetches=True), "loss 0")
+    assert "nothing was saved" in output, output
+    assert "fetches steps ahead" in output
+    assert not list((tmp_path / "run").glob("step-*"))
