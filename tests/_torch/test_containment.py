@@ -84,6 +84,7 @@ def test_the_launchers_agent_overrides_torchs_methods():
     methods = {"_start_workers", "_monitor_workers", "_stop_workers", "_restart_workers"}
     methods |= {"_shutdown", "_exit_barrier", "_construct_event"}
     assert set(vars(Agent)) & set(vars(SimpleElasticAgent)) >= methods
+    assert "_assign_worker_ranks" in vars(SimpleElasticAgent)
 
 
 @pytest.mark.parametrize(

@@ -148,6 +148,16 @@ def test_help_imports_no_torch(tmp_path):
         ("launch --machines 2 --address head -m train", "its own machine rank"),
         ("launch --machines 2 --machine-rank 1 -m train", "address of machine 0"),
         ("launch --machines 2 --machine-rank 2 --address head -m train", "from 0 to 1"),
+        ("launch --machines 2:3 -m train", "Add --rendezvous"),
+        ("launch --machines 3:2 --rendezvous meet -m train", "machines='3:2'"),
+        ("launch --machines 0:2 --rendezvous meet -m train", "machines='0:2'"),
+        ("launch --machines two -m train", "machines='two'"),
+        ("launch --rendezvous meet -m train", "needs the number of machines"),
+        ("launch --machines 2 --rendezvous meet --machine-rank 0 -m train", "Leave out"),
+        ("launch --machines 2 --rendezvous etcd://host -m train", "etcd://HOST:PORT"),
+        ("launch --machines 2 --rendezvous s3://bucket/meet -m train", "give a folder"),
+        ("launch --silence 0 -m train", "silence=0.0"),
+        ("launch --wait nan -m train", "wait=nan"),
     ],
 )
 def test_bad_flags_are_explained(arguments, words, capsys):

@@ -66,6 +66,11 @@ def test_flags_win(job_of, command, flags, expected):
     assert job_of(command, flags, POD | {"PET_MAX_RESTARTS": "5"}) == expected
 
 
+def test_with_a_rendezvous_a_pod_takes_only_the_range(job_of):
+    found = job_of(launch, "--rendezvous meet", POD | {"PET_NNODES": "2:5"})
+    assert found == (5, None, 4, None, None, 0)
+
+
 def test_the_pod_wins_over_accelerates_file(job_of, tmp_path):
     (path := tmp_path / "one.yaml").write_text(
         "{num_machines: 1, machine_rank: 0, num_processes: 8}"

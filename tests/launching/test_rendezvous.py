@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch.distributed as dist
 
+from paceline.environment import patched
 from paceline.launching import failure_store
 from paceline.launching.job import Job
 from paceline.launching.messages import Failure, LaunchError, Role
@@ -55,6 +56,25 @@ def test_a_silent_machine_is_named(machines):
     machines[2].close()
     all_say(machines[:2], "The launcher of machine 2 has ended or cannot be reached.")
     assert [machine.lost_machines for machine in machines[:2]] == [{2}, {2}]
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), [("a" * 16, ""), ("", "a" * 16), ("a" * 16, "b" * 16)]
+)
+def test_a_launcher_with_another_secret_is_turned_away_and_takes_no_rank(first, second):
+    def launcher(rank, secret):
+        job = Job(module="train", machines=2, machine_rank=rank, address="127.0.0.1", port=port)
+        with patched(PACELINE_SECRET=secret):
+            return StaticRendezvous(job, print)
+
+    port = free_port()
+    launchers = [launcher(0, first)]
+    with pytest.raises(LaunchError, match="turned away"):
+        launcher(1, second)
+    launchers.append(launcher(1, first))
+    with ThreadPoolExecutor() as pool:
+        assert [one.rank for one in pool.map(StaticRendezvous.next_rendezvous, launchers)] == [0, 1]
+        list(pool.map(StaticRendezvous.shutdown, launchers))
 
 
 @pytest.mark.parametrize("server_claims_first", [True, False])

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -164,7 +163,7 @@ class Communicator:
         sent = [self._signed(NOTHING if to == self.rank else one) for to, one in enumerate(parts)]
         lengths = list(map(_length, sent))
         with self.agreed(what):
-            message = _bytes_tensor(sum(lengths), *itertools.chain(*sent))
+            message = _bytes_tensor(sum(lengths), *(part for one in sent for part in one))
             rows = self.host.all_to_all_uneven(message, lengths)
         received = [self._verified(row.numpy().data) for row in rows]
         received[self.rank] = parts[self.rank]

@@ -3,7 +3,7 @@
 import enum
 import signal
 import socket
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 
@@ -48,7 +48,7 @@ class Failure:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
-        return cls(**fields | {"role": Role(fields["role"]), "exception": None})
+        return replace(cls(**fields), role=Role(fields["role"]), exception=None)
 
     def __str__(self) -> str:
         return f"{self.headline}\n{self.details}".rstrip()

@@ -14,6 +14,8 @@ _POLL_SECONDS = 0.03
 class RelayedStore(dist.Store):
     """It is built on two requests: read a value with its version, and replace that version."""
 
+    timeout: timedelta
+
     def __init__(self, ask: Callable[..., Any]) -> None:
         super().__init__()
         self._ask = ask
@@ -39,6 +41,8 @@ class RelayedStore(dist.Store):
         existed = self.check([key])
         self._update(key, lambda _: None)
         return existed
+
+    deleteKey = delete_key  # The name by which a `PrefixStore` calls it.
 
     def check(self, keys: Sequence[str]) -> bool:
         return all(self._read(key)[0] is not None for key in keys)

@@ -100,6 +100,9 @@ class Member:
             self.refusal = str(error)
         except Exception:  # noqa: BLE001 (the agent must learn of it, or it would wait in vain)
             self.refusal = f"The launcher failed:\n{traceback.format_exc()}"
+        finally:
+            self._beacon.close()
+            self._peers.watch([])
 
     def _visit(self, is_leaving: bool) -> None:
         self.visits_begun += 1

@@ -45,6 +45,10 @@ class Beacon:
         for caller in callers:
             self._send(caller)
 
+    def close(self) -> None:
+        for one in (*self._listeners.values(), *self._callers):
+            one.close()
+
     def _send(self, caller: socket.socket) -> None:
         try:
             caller.send(self._beat, socket.MSG_DONTWAIT)

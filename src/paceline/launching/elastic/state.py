@@ -7,7 +7,7 @@ the processes of two rounds never both have the right to write.
 
 import json
 import secrets
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 from paceline._torch import rendezvous
@@ -44,7 +44,7 @@ class Machine:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
-        return cls(**fields | {"terms": Terms(**fields["terms"])})
+        return replace(cls(**fields), terms=Terms(**fields["terms"]))
 
 
 @dataclass(kw_only=True)
@@ -122,7 +122,7 @@ class JobState:
         if not self.machines:  # Whatever ran here before was killed whole.
             self.restarts, self.has_begun = 0, False
         self.tickets += 1
-        self.machines.append(Machine(**vars(machine) | {"ticket": self.tickets}))
+        self.machines.append(replace(machine, ticket=self.tickets))
         return self.machines[-1]
 
     def join(self, machine: Machine, *, is_last_call: bool) -> None:
