@@ -207,9 +207,11 @@ class Steps(Generic[T]):
 
     def _mark(self, objects: Mapping[str, Any]) -> Saved:
         """Without `objects`, the step that is out has ended."""
-        if objects:
-            return self._plan_save(objects)
-        return Saved(self.state_dict(), self._position.index)
+        if not objects:
+            return Saved(self.state_dict(), self._position.index)
+        saved = self._plan_save(objects)
+        # The mark at the end of the step before is the better one.
+        return saved if saved.random is None else saved._replace(notice="its update was to come")
 
     def _step_under_way(self) -> int | None:
         return self._progress.step if self._progress.is_in_body() else None

@@ -1,4 +1,4 @@
-"""A rank is killed at each point of a step. What the survivors save gives the unbroken run's bits."""
+"""A rank is killed at each point of a step. The resumed run has the unbroken run's bits."""
 
 import pytest
 

@@ -217,7 +217,8 @@ class Rescuer:
             doubt = f" The last step's end was not marked, since {self._doubt}." * bool(self._doubt)
             logger.warning(
                 f"The job has failed, and nothing was saved to {self.folder}: "
-                f"{str(error).removesuffix('.')}.{doubt} A restart resumes from the last checkpoint."
+                f"{str(error).removesuffix('.')}.{doubt} "
+                "A restart resumes from the last checkpoint."
             )
 
     def _save_a_mark(self) -> str | None:

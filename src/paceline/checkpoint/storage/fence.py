@@ -1,7 +1,7 @@
 """Which of one job's writers may write: the latest, and only while its launcher agrees.
 
-A frozen machine keeps its lock, and may wake in the middle of a save. So the lock names its holder's
-job and turn, a later turn of that job takes it over, and every writer asks before it commits.
+A frozen machine keeps its lock, and may wake in the middle of a save. So the lock names its
+holder's job and turn, a later turn of that job takes it over, and each writer asks to commit.
 """
 
 import json
