@@ -31,6 +31,7 @@ class Script:
     prefetches: bool = False
     perturbs: bool = False  # One weight, through `.data`, before each backward.
     counts_on_main: bool = False
+    stops: int | None = None  # It polls for a stop. The rank of this number asks in `LOST_IN`.
     bitwise: bool = True
 
 
@@ -75,7 +76,7 @@ def train(world, folder, script, at=lambda point, index, checkpoints: None):
     state |= {"steps": steps, "notes": notes, "noise": noise}
     state |= {"seen": seen} if script.has_metric else {}
     checkpoints = paceline.Checkpoints(world, folder / "run", state, save_on_failure=True)
-    resumed = checkpoints.load()
+    resumed, stop = checkpoints.load(), paceline.Stop(world, signals=())
 
     def evaluate(index):
         def hits(batch):
@@ -105,6 +106,10 @@ def train(world, folder, script, at=lambda point, index, checkpoints: None):
                 engine.step()
             at(f"step {number}", index, checkpoints)
         seen.update(sum(int(batch[1].sum()) for batch in step.batches))
+        if script.stops is not None:
+            if (world.rank, index) == (script.stops, LOST_IN):
+                stop.request()
+            stop.agreed()
         notes.losses.append(result.loss.item())
         notes.average.data.mul_(0.9).add_(notes.losses[-1])
         if script.evaluates == "marked":
@@ -167,8 +172,8 @@ def lose(folder, script, point, victims=(1,), index=LOST_IN, size=3, more=""):
 
 
 def assert_resumes(folder, script, step, processes=1):
-    """From that step, and to the bits of a run on one process that nothing has broken."""
-    _, expected = run(1, train, folder / "unbroken", script)[0]
+    """From that step, and to the bits of a run that nothing has broken."""
+    _, expected = run(processes, train, folder / "unbroken", script)[0]
     resumed, found = run(processes, train, Path(folder), script)[0]
     assert resumed == step
     torch.testing.assert_close(found, expected, rtol=0, atol=0)

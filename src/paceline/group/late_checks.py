@@ -43,6 +43,9 @@ class LateChecks:
                 self._unread.clear()  # What they would find follows from this.
                 raise
 
+    def pending(self) -> list[tuple[AsyncHostCopy, Callable[[Any], None]]]:
+        return list(self._unread.values())
+
     def make_all(self) -> None:
         for topic in list(self._unread):
             self.make(topic)

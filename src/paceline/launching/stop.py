@@ -7,6 +7,7 @@ from types import FrameType
 from typing import Self
 
 from paceline.group import Group, comm_of
+from paceline.group.stop_polls import StopPolls
 from paceline.launching.messages import signal_name
 
 _SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name))
@@ -54,10 +55,13 @@ class Stop:
     def agreed(self) -> bool:
         """Whether any process has asked. Every process calls it, and all get the same answer."""
         asked, comm = self._asked, self._comm  # Read once: a signal may come at any moment.
-        if comm.size > 1:
+
+        def poll() -> bool:
             with comm.agreed("Stop.agreed", int(asked is not None)) as anyone_asked:
-                if not anyone_asked:
-                    return False
+                return bool(anyone_asked)
+
+        if comm.size > 1 and not comm.context.attachment(StopPolls).run(poll, asked is not None):
+            return False
         if self._reason is None:
             reasons = comm.all_gather("Stop.agreed", asked)
             self._reason = next((reason for reason in reasons if reason is not None), None)

@@ -9,6 +9,7 @@ SAVED = {
     "in a forward pass": (Script(), "loss 0", BEFORE),
     "between backward and step": (Script(), "backward 0", BEFORE),
     "after the update": (Script(), "step 0", LOST_IN),
+    "before a poll for a stop": (Script(stops=-1), "step 0", LOST_IN),
     "in the first of two engines": (Script(engines=2), "loss 0", BEFORE),
     "with a gradient of the step before": (Script(accumulates=2), "loss 0", BEFORE),
     "in an evaluation before the update": (Script(evaluates="first"), "predict", BEFORE),
@@ -30,6 +31,8 @@ REFUSED = {
         "checkpoints.mark()",
     ),
     "before its metric has the step": (Script(has_metric=True), "step 0", "its seen['share']"),
+    "as another asks to stop": (Script(stops=2), "step 0", "had asked to stop"),
+    "with a count that differs": (Script(counts_on_main=True), "loss 0", "differ in the values of"),
     "after a write through .data": (Script(perturbs=True), "loss 0", "['0.weight'] has changed"),
     "with a part of the optimizer": (
         Script("DDP(shard_optimizer=True)"),
@@ -56,6 +59,7 @@ def test_where_no_step_is_whole_the_last_checkpoint_stays_the_last(tmp_path, cas
     assert "nothing was saved" in output, output
     assert reason in output, output
     assert ("is on one process alone" in output) == reason.startswith("only a part")
+    assert ("the survivors will not save" in output) == script.counts_on_main
     assert_resumes(tmp_path, script, 1)
 
 
@@ -78,3 +82,48 @@ def test_a_loop_that_fetches_ahead_is_not_saved(tmp_path):
     assert "nothing was saved" in output, output
     assert "fetches steps ahead" in output
     assert not list((tmp_path / "run").glob("step-*"))
+
+
+# Rank 2 gets the failure before its update, while rank 0 finishes the step.
+HELD_BACK = """
+    from tests.launching.commands import wait_until
+    recorder, dies = paceline.group.comm_of(world).recorder, at
+    def at(point, index, checkpoints):
+        if (world.rank, point, index) == (2, "backward 0", 5):
+            (folder / "2.came").touch()
+            wait_until(lambda: recorder.failure, 60)
+            recorder.check()
+        dies(point, index, checkpoints)
+"""
+
+
+@pytest.mark.parametrize(
+    ("has_metric", "news", "step"),
+    [(False, "Process 0 saved", LOST_IN), (True, "Process 2 saved", BEFORE)],
+)
+def test_survivors_at_different_steps_save_the_newest_that_is_known(
+    tmp_path, has_metric, news, step
+):
+    script = Script(has_metric=has_metric, bitwise=False)
+    assert f"{news} step {step} to" in lose(tmp_path, script, "step 0", more=HELD_BACK)
+    assert_resumes(tmp_path, script, step, processes=3)
+
+
+def test_a_step_whose_failure_the_script_caught_is_not_saved(tmp_path):
+    catching = """
+        import contextlib
+        backward, step = paceline.Engine.backward, paceline.Engine.step
+        class Stale:
+            loss = torch.zeros(())
+        def forgiving(call):
+            def forgiven(*arguments):
+                with contextlib.suppress(RuntimeError):
+                    return call(*arguments)
+                return Stale
+            return forgiven
+        paceline.Engine.backward, paceline.Engine.step = forgiving(backward), forgiving(step)
+    """
+    script = Script(evaluates="first", saves=(1,))
+    output = lose(tmp_path, script, "loss 0", more=catching)
+    assert "notes['average'] has changed" in output, output
+    assert_resumes(tmp_path, script, 1)

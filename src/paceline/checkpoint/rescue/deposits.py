@@ -35,7 +35,7 @@ from paceline.tensors.sharded import ShardedValue
 logger = logging.getLogger("paceline")
 
 _SLOTS = 4  # A lost rank may have been a few marks ahead of the survivors.
-_MOST_BYTES = 2**20  # etcd takes little more.
+_MOST_BYTES = 2**19  # Of one value. With its escapes, etcd takes little more.
 _REMEMBERED_CHANGES = 1024
 _CATCH_UP_SECONDS = 3.0
 
@@ -70,7 +70,7 @@ class Deposits:
         self._changes: deque[_Digests] = deque(maxlen=_REMEMBERED_CHANGES)
         self._pending: list[_Pending] = []
         self._is_closed = self._is_busy = self._has_warned = False
-        self._count = 0
+        self._sent: dict[str, tuple[int, str]] = {}  # How often each has changed, and the last.
         self._news = threading.Condition()
         start_daemon("deposits", self._work)
 
@@ -92,8 +92,12 @@ class Deposits:
         return _shared_digests(self._shared_of(mark))
 
     def own_of(self, read: Callable[[str], Any], rank: int, mark: Mark) -> list[Any]:
-        """The values of `mark.own` on a rank that cannot be asked. Raises `Unknown`."""
-        keys = (f"own/{rank}/{slot}" for slot in range(_SLOTS))
+        """The values of `mark.own` on a rank that cannot be asked. Raises `Unknown`.
+
+        Where that rank's last deposit is older than the mark, an `alike` value is still known if
+        this rank's has not changed since then, or was the same as that rank's then.
+        """
+        keys = (_key(rank, "entry", slot) for slot in range(_SLOTS))
         found = list(filter(None, map(read, keys)))
         earlier = [one for one in found if one["serial"] <= mark.serial]
         if not earlier:
@@ -107,16 +111,19 @@ class Deposits:
             if then.shared[name] != digest:
                 raise Unknown(f"{name} differed between the processes, and process 0's is lost")
         values = []
-        for ours, digest, theirs in zip(mark.own, then.own, last["own"], strict=True):
-            if theirs is None:
+        for ours, was, key, theirs in zip(
+            mark.own, then.own, last["keys"], last["own"], strict=True
+        ):
+            if key is None:
                 raise Unknown(f"process {rank}'s {spell(ours.place)} is too large to pass on")
-            is_exact = last["serial"] == mark.serial
-            if is_exact or (ours.alike and _digest(_packed(ours)) == digest):
-                values.append(_Inline().decode(json.loads(theirs)))
-            elif ours.alike and _digest(theirs) == digest:
+            if last["serial"] == mark.serial or (ours.alike and _digest(_packed(ours)) == was):
+                if _digest(text := read(key)) == theirs:  # Or a later one has taken its slot.
+                    values.append(_Inline().decode(json.loads(text)))
+                    continue
+            elif ours.alike and theirs == was:
                 values.append(ours.value)
-            else:
-                raise Unknown(f"process {rank} had not yet passed on its {spell(ours.place)}")
+                continue
+            raise Unknown(f"process {rank} had not yet passed on its {spell(ours.place)}")
         return values
 
     def _shared_of(self, mark: Mark) -> dict[str, Any]:
@@ -143,7 +150,7 @@ class Deposits:
 
     def _deposit(self, pending: list[_Pending]) -> None:
         """Only the newest goes out, so that a slow store holds nothing up."""
-        is_due = not self._count
+        is_due = "entry" not in self._sent
         for serial, own, shared in pending:
             packed = list(map(_packed, own))
             now = _Digests(serial, list(map(_digest, packed)), _shared_digests(shared))
@@ -154,12 +161,25 @@ class Deposits:
             is_due |= not all(one.alike for one in own)
         # After an abort, what was read from a device may never have been summed.
         if is_due and self._recorder.failure is None:
-            while sum(len(one or "") for one in packed) > _MOST_BYTES:
-                packed[packed.index(max(filter(None, packed), key=len))] = None
-            self._store = self._store or self._open_store()
-            entry = {"serial": serial, "own": packed, "shared": now.shared}
-            self._store.set(f"own/{self._recorder.rank}/{self._count % _SLOTS}", json.dumps(entry))
-            self._count += 1
+            self._store = store = self._store or self._open_store()
+            keys = [self._put(store, f"value-{index}", one) for index, one in enumerate(packed)]
+            entry = {"serial": serial, "keys": keys, "own": now.own, "shared": now.shared}
+            self._put(store, "entry", json.dumps(entry))
+
+    def _put(self, store: dist.Store, name: str, text: str | None) -> str | None:
+        """Gives its key. What has not changed is not sent again."""
+        if text is None:
+            return None
+        count, last = self._sent.get(name, (-1, None))
+        key = _key(self._recorder.rank, name, count := count + (text != last))
+        if text != last:
+            store.set(key, text if name == "entry" else json.dumps(text))
+            self._sent[name] = count, text
+        return key
+
+
+def _key(rank: int, name: str, count: int) -> str:
+    return f"own/{rank}/{name}/{count % _SLOTS}"
 
 
 class _TooLarge(Exception):
@@ -202,9 +222,10 @@ class _Outline(_Inline):
 
 def _packed(own: Own) -> str | None:
     try:
-        return json.dumps(_Inline().encode(own.value, own.place))
+        text = json.dumps(_Inline().encode(own.value, own.place))
     except _TooLarge:
         return None
+    return text if len(text) <= _MOST_BYTES else None
 
 
 def _digest(text: str | None) -> int:

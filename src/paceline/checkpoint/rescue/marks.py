@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import threading
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,14 +24,15 @@ from paceline.checkpoint.format.tensors import held, identity, is_raw, is_sharde
 from paceline.checkpoint.format.values import Place, is_named_tuple, spell
 from paceline.checkpoint.objects import Moment, refilled
 from paceline.group import PerProcess
-from paceline.tensors.device import is_readable, record_event
+from paceline.group.context import DistributedContext
+from paceline.tensors.device import is_readable
 from paceline.tensors.nested import refill
 from paceline.tensors.rng import global_rng_state
 from paceline.tensors.sharded import ShardedValue
 
 MOST_COPIED_BYTES = 256 * 2**10  # Of one tensor.
 _UNCHANGING = {type(None), bool, int, float, str, bytes}
-_RANDOM = ("the global random generators",)
+_RANDOM = ("global random generators",)
 
 Checksum = int | Tensor
 
@@ -69,11 +70,12 @@ class Mark:
         step: int,
         moment: Moment,
         objects: Mapping[str, Any],
-        device: torch.device,
+        context: DistributedContext,
+        settle: Callable[[], threading.Event],
     ) -> None:
         self.serial, self.step, self.positions = serial, step, moment.positions
         self.flaw = next((one.removesuffix(".") for one in moment.notices), None)
-        self.own = [Own(_RANDOM, moment.random or global_rng_state(device), True)]
+        self.own = [Own(_RANDOM, moment.random or global_rng_state(context.device), True)]
         self._copies: list[tuple[Place, Tensor]] = []
         self._left: list[_Left] = []
         self._copied: dict[Hashable, Tensor] = {}
@@ -83,10 +85,17 @@ class Mark:
         with torch.no_grad():
             self.trees = {name: self._held(t, (name,), False) for name, t in moment.trees.items()}
         self._copied.clear()
-        self.event = record_event(device)
-        self.settled = threading.Event()
-        if self.event is None:
-            self.settled.set()
+        self._late_checks = context.late_checks.pending()
+        self.settled = settle()
+
+    def failed_check(self) -> str | None:
+        """An accelerator's step is checked during the next. Call it only once `settled`."""
+        try:
+            for values, check in self._late_checks:
+                check(values.read())
+        except (ValueError, RuntimeError, FloatingPointError) as error:
+            return f"that step failed a check ({type(error).__name__})"
+        return None
 
     def changed(self) -> str | None:
         """The place of a tensor that is no longer as it was. It waits for the device."""

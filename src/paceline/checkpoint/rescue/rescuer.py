@@ -8,20 +8,22 @@ import contextlib
 import itertools
 import logging
 import sys
+import threading
 import warnings
 import weakref
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from types import TracebackType
 from typing import Any, Protocol
 
 import torch.distributed as dist
 
 from paceline.checkpoint.objects import Moment
-from paceline.checkpoint.planning import holdings
 from paceline.checkpoint.rescue.deposits import Deposits
 from paceline.checkpoint.rescue.growth import Growth
 from paceline.checkpoint.rescue.marks import Mark
+from paceline.checkpoint.rescue.obstacles import obstacles
 from paceline.checkpoint.rescue.roll_call import Meeting
 from paceline.checkpoint.rescue.saving import ERRORS, NotSaved, Rescue
 from paceline.checkpoint.rescue.settling import Settling
@@ -31,6 +33,7 @@ from paceline.group import Communicator, OutOfStepError, membership
 from paceline.group.context import DistributedContext
 from paceline.group.exiting import before_exit
 from paceline.group.late_checks import user_level
+from paceline.group.stop_polls import StopPolls
 from paceline.group.transport import is_transport_error
 
 logger = logging.getLogger("paceline")
@@ -81,16 +84,18 @@ class Rescuer:
         self._is_over = not context.launched  # Then there is nobody to lose.
         self._has_begun = False
         self._growth = Growth(self._open_store, self._comm.size)
-        self._settling: Settling | None = None
+        self._passed_over: TracebackType | None = None  # The failure's, in a poll for a stop.
+        self._stopped: int | None = None  # The last mark before this rank asked to stop.
+        # Paceline's own objects mark what differs.
+        self._shared = [
+            name for name, obj in self._objects.items() if not hasattr(obj, "_plan_load")
+        ]
         if self._is_over:
             return
-        # Paceline's own objects mark what differs.
-        shared = [name for name, obj in self._objects.items() if not hasattr(obj, "_plan_load")]
-        self._deposits = Deposits(self._open_store, context.recorder, shared)
+        self._deposits = Deposits(self._open_store, context.recorder, self._shared)
         weakref.finalize(self, self._deposits.close).atexit = False
-        if context.device.type != "cpu":
-            self._settling = Settling(context.recorder, partial(_has_loss, context))
-            weakref.finalize(self, self._settling.close).atexit = False
+        self._settling = Settling(context.device, context.recorder, partial(_has_loss, context))
+        weakref.finalize(self, self._settling.close).atexit = False
         if self._membership is not None:
             self._membership.expect_rescue()
         before_exit(partial(_at_exit, weakref.ref(self)))
@@ -156,40 +161,50 @@ class Rescuer:
         elif crash is not None:  # This is the process that the others will miss.
             self._deposits.catch_up()
 
+    def _poll_for_stop(self, poll: Callable[[], bool], has_asked: bool) -> bool:
+        """A loss is put off until the step has ended, which may be a few lines further on."""
+        recorder = self._context.recorder
+        if self._is_over or recorder.told.is_set() or self._steps._step_under_way() is None:
+            return poll()
+        settled = self._settling.here()
+        try:
+            return poll()
+        except OutOfStepError as error:
+            if has_asked:
+                self._stopped = self._serial
+            is_loss = error is recorder.failure and _has_loss(self._context)
+            if has_asked or not (is_loss and settled.is_set()):
+                raise
+            self._passed_over = error.__traceback__
+            return False
+
     def _mark(self, step: int, *, at_step_end: bool) -> None:
         self._serial += 1
-        # A script that has caught the job's failure has left out a part of its work.
-        if self._is_over or self._context.recorder.told.is_set():
+        if self._is_over:
             return
+        recorder, settle = self._context.recorder, self._settling.here
+        if recorder.told.is_set() and recorder.failure is not None:
+            # A script that has caught the job's failure has left out a part of its work.
+            if self._passed_over is None or recorder.failure.__traceback__ is not self._passed_over:
+                return
+            settle = _settled_already
         moment = Moment(self._objects, for_mark=True, at_step_end=at_step_end)
-        mark = Mark(self._serial, step, moment, self._objects, self._comm.device)
+        mark = Mark(self._serial, step, moment, self._objects, self._context, settle)
         self._marks.append(mark)
         # An old mark may keep tensors alive that the run has replaced.
         while len(self._marks) > 2 and self._marks[1].settled.is_set():
             self._marks.popleft()
         self._deposits.add(mark)
-        if self._settling is not None:
-            self._settling.add(mark)
+        self._context.attachment(StopPolls).guard = weakref.WeakMethod(self._poll_for_stop)
 
     def _begin(self, step: int) -> None:
         """Say now, and not after a failure, what would keep the survivors from saving."""
         self._has_begun = True
         moment = Moment(self._objects, for_mark=True, at_step_end=True)
-        outlines = self._saver._survey(moment.trees, {}, {}, is_main=False).common.outlines
+        survey = self._saver._survey(moment.trees, {}, {}, is_main=False)
         self._saver._open_folder(step)
-        keys = [key for key, one in outlines.items() if one.held is not None]
-        held = self._comm.all_gather("the start of save_on_failure", holdings(outlines))
-        if self._comm.rank > 0 or self._comm.size == 1:
-            return
-        for key, by_rank in zip(keys, zip(*held, strict=False), strict=False):
-            if 1 in Counter(itertools.chain(*by_rank)).values():
-                warnings.warn(
-                    f"save_on_failure=True, but a part of {key} is on one process alone, so losing "
-                    "that one costs every step since the last save. Save now and then, or keep "
-                    "replicas, as DDP() and FSDP(shard_over=...) do.",
-                    stacklevel=user_level(),
-                )
-                return
+        for notice in obstacles(self._comm, survey, self._shared):
+            warnings.warn(f"save_on_failure=True, but {notice}", stacklevel=user_level())
 
     def _is_told_of_loss(self) -> bool:
         return self._membership is not None and self._membership.loss
@@ -238,7 +253,7 @@ class Rescuer:
             context.timeout,
         )
         offers = list(map(rescue.offer, self._marks))
-        verdict = meeting.roll_call(offers, self._saved)
+        verdict = meeting.roll_call(offers, self._saved, self._stopped)
         return rescue.carry_out(verdict)
 
 
@@ -262,6 +277,11 @@ def _store(context: DistributedContext, prefix: str) -> dist.Store:
     told, own = membership.current(), context.store
     store = own.clone() if told is None else told.survivors_store()  # type: ignore[union-attr]
     return dist.PrefixStore(prefix, store)
+
+
+def _settled_already() -> threading.Event:
+    (settled := threading.Event()).set()
+    return settled
 
 
 def _is_for_a_loss(error: BaseException | None) -> bool:

@@ -5,6 +5,7 @@ first to come reads them all, and its verdict holds for everyone, latecomers inc
 """
 
 import json
+import math
 import time
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple, TypeVar
@@ -20,6 +21,7 @@ T = TypeVar("T")
 _POLL_SECONDS = 0.03
 _LATECOMER_SECONDS = 3.0  # Where those who have come can do without them.
 _ROLL_CALL_SECONDS = 20.0
+_MISSED_STOP = "a process had asked to stop, and the others had not heard"
 _NO_MARKS = "no step had ended since the start or the last load"
 
 Shards = dict[str, tuple[list[int], list[Region]]]  # By key: a tensor's shape, and this rank's.
@@ -89,9 +91,14 @@ class Meeting:
                 raise TimeoutError(f"process {sender} was lost too")
         raise TimeoutError(f"process {sender} did not answer in {seconds:g} s")
 
-    def roll_call(self, offers: list[Offer], saved: int) -> Verdict:
-        """`saved` is the serial of the last mark that an ordinary save is known to have stored."""
-        self.post("offers", [offers, saved])
+    def roll_call(self, offers: list[Offer], saved: int, stopped: int | None) -> Verdict:
+        """Every survivor calls it.
+
+        Args:
+            saved: the serial of the last mark that an ordinary save is known to have stored.
+            stopped: that of the last one before this rank asked to stop, which others never heard.
+        """
+        self.post("offers", [offers, saved, stopped])
         chair = int(_bounded(lambda: self._store.compare_set("chair", "", str(self.rank))))
         if chair == self.rank:
             self.post("verdict", self._hear_all())
@@ -100,15 +107,16 @@ class Meeting:
 
     def _hear_all(self) -> Verdict:
         offers: dict[int, list[Offer]] = {}
-        saved, verdict = 0, Verdict([], _NO_MARKS, self.rank)
+        saved, last, verdict = 0, math.inf, Verdict([], _NO_MARKS, self.rank)
         for waited in self._polls(_ROLL_CALL_SECONDS):
             heard = len(offers)
             for rank in (rank for rank in range(self.size) if rank not in offers):
                 if found := self.read(f"offers/{rank}"):
-                    theirs, their_saved = found[0]
+                    theirs, their_saved, stopped = found[0]
+                    last = last if stopped is None else min(last, stopped)
                     offers[rank], saved = [Offer(*one) for one in theirs], max(saved, their_saved)
             if len(offers) > heard:
-                verdict = Verdict(*judge(offers, saved), self.rank)
+                verdict = Verdict(*judge(offers, saved, last), self.rank)
             is_enough = verdict.candidates or verdict.reason is None
             all_came = len({*offers, *self._lost()}) == self.size
             if all_came or (is_enough and waited > _LATECOMER_SECONDS):
@@ -130,7 +138,10 @@ def _bounded(call: Callable[[], T]) -> T:
         raise TimeoutError(words) from error
 
 
-def judge(offers: dict[int, list[Offer]], saved: int) -> tuple[list[Candidate], str | None]:
+def judge(
+    offers: dict[int, list[Offer]], saved: int, last: float
+) -> tuple[list[Candidate], str | None]:
+    """Of the marks after the serial `saved`, up to `last`."""
     by_serial: dict[int, dict[int, Offer]] = {}
     for rank in sorted(offers):
         for offer in offers[rank]:
@@ -141,7 +152,8 @@ def judge(offers: dict[int, list[Offer]], saved: int) -> tuple[list[Candidate], 
     for serial in sorted((one for one in by_serial if one > saved), reverse=True):
         whole = {rank: one for rank, one in by_serial[serial].items() if one.flaw is None}
         first = next(iter(by_serial[serial].values()))
-        if reason := (_disagreement(whole) or _gap(whole)) if whole else first.flaw:
+        reason = (_disagreement(whole) or _gap(whole)) if whole else first.flaw
+        if reason := _MISSED_STOP if serial > last else reason:
             reasons.append(f"as of step {first.step}, {reason}")
             continue
         layouts = {json.dumps(one.shards): one.shards for one in whole.values()}

@@ -45,7 +45,7 @@ class Rescue:
     timeout: float
 
     def offer(self, mark: Mark) -> Offer:
-        flaw = mark.flaw or (None if mark.settled.is_set() else _UNSETTLED)
+        flaw = mark.flaw or (mark.failed_check() if mark.settled.is_set() else _UNSETTLED)
         if flaw is None and (place := mark.changed()):
             flaw = _CHANGED.format(place=place)
         if flaw is not None:

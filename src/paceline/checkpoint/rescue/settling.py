@@ -12,31 +12,39 @@ from threading import Event
 
 import torch
 
-from paceline.checkpoint.rescue.marks import Mark
 from paceline.group.monitor.flight_recorder import FlightRecorder
 from paceline.group.threads import start_daemon
+from paceline.tensors.device import record_event
 
 _POLL_SECONDS = 0.02
 
 
 class Settling:
-    """A thread that sets each mark's `settled`. It polls, since a wait would spin on a core."""
+    """On an accelerator it has a thread, which polls, since a wait would spin on a core."""
 
-    def __init__(self, recorder: FlightRecorder, has_loss: Callable[[], bool]) -> None:
-        self._recorder, self._has_loss = recorder, has_loss
+    def __init__(
+        self, device: torch.device, recorder: FlightRecorder, has_loss: Callable[[], bool]
+    ) -> None:
+        self._device, self._recorder, self._has_loss = device, recorder, has_loss
         self._queue: SimpleQueue[tuple[torch.Event, Event] | None] = SimpleQueue()
-        start_daemon("marks", self._follow)
+        if device.type != "cpu":
+            start_daemon("marks", self._follow)
 
-    def add(self, mark: Mark) -> None:
-        if mark.event is not None:
-            self._queue.put((mark.event, mark.settled))
+    def here(self) -> Event:
+        """It is set once the device has done the work queued so far, if the job has not failed."""
+        settled = Event()
+        if (event := record_event(self._device)) is None:
+            settled.set()
+        else:
+            self._queue.put((event, settled))
+        return settled
 
     def close(self) -> None:
         self._queue.put(None)
 
     def _follow(self) -> None:
+        torch.accelerator.set_device_index(self._device)
         for event, settled in iter(self._queue.get, None):
-            torch.accelerator.set_device_index(event.device)
             while not (event.query() or self._has_loss() or self._recorder.failure):
                 time.sleep(_POLL_SECONDS)
             event.synchronize()
