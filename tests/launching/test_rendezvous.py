@@ -5,10 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch.distributed as dist
 
+from paceline.environment import patched
 from paceline.launching import failure_store
 from paceline.launching.job import Job
-from paceline.launching.messages import Failure, Role
-from paceline.launching.rendezvous import LaunchError, StaticRendezvous
+from paceline.launching.messages import Failure, LaunchError, Role
+from paceline.launching.rendezvous import StaticRendezvous
 from tests.launching.commands import free_port, wait_until
 
 
@@ -16,7 +17,7 @@ from tests.launching.commands import free_port, wait_until
 def machines(monkeypatch):
     monkeypatch.setattr(failure_store, "_POLL_SECONDS", 0.005)
     store = dist.HashStore()
-    stores = [failure_store.SharedFailureStore(store, rank, 3) for rank in range(3)]
+    stores = [failure_store.SharedFailureStore(store, rank, 3, 30.0) for rank in range(3)]
     yield stores
     for opened in stores:
         opened.close()
@@ -49,10 +50,31 @@ def test_a_job_is_finished_only_when_every_machine_is(machines):
     wait_until(lambda: [machine.finish() for machine in machines] == [True] * 3, 30)
 
 
-def test_a_silent_machine_is_named(machines, monkeypatch):
-    monkeypatch.setattr(failure_store, "SILENCE_SECONDS", 1.0)
+def test_a_silent_machine_is_named(machines):
+    for machine in machines:
+        machine.silence = 1.0
     machines[2].close()
     all_say(machines[:2], "The launcher of machine 2 has ended or cannot be reached.")
+    assert [machine.lost_machines for machine in machines[:2]] == [{2}, {2}]
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), [("a" * 16, ""), ("", "a" * 16), ("a" * 16, "b" * 16)]
+)
+def test_a_launcher_with_another_secret_is_turned_away_and_takes_no_rank(first, second):
+    def launcher(rank, secret):
+        job = Job(module="train", machines=2, machine_rank=rank, address="127.0.0.1", port=port)
+        with patched(PACELINE_SECRET=secret):
+            return StaticRendezvous(job, print)
+
+    port = free_port()
+    launchers = [launcher(0, first)]
+    with pytest.raises(LaunchError, match="turned away"):
+        launcher(1, second)
+    launchers.append(launcher(1, first))
+    with ThreadPoolExecutor() as pool:
+        assert [one.rank for one in pool.map(StaticRendezvous.next_rendezvous, launchers)] == [0, 1]
+        list(pool.map(StaticRendezvous.shutdown, launchers))
 
 
 @pytest.mark.parametrize("server_claims_first", [True, False])
