@@ -35,8 +35,8 @@ class Update(NamedTuple):
     time: float
 
 
-def train(folder, last_step=None):
-    """Until the file "enough" appears, or else as the reference, up to `last_step`."""
+def train(folder, length=None):
+    """Until the file "enough" appears, or else as the reference, for `length` steps."""
     import torch
     import torch.nn.functional as F
     from torch import nn
@@ -52,24 +52,24 @@ def train(folder, last_step=None):
     engine = paceline.Engine(world, model, torch.optim.AdamW(model.parameters()), bitwise=True)
     loader = DataLoader(data, 4, shuffle=True)
     steps = paceline.Steps(world, loader, batches_per_step=6, max_steps=10**6)
-    if last_step is None:
+    if length is None:
         state = {"engine": engine, "steps": steps}
         paceline.Checkpoints(world, folder / "state", state, save_on_failure=True).load()
     stop = paceline.Stop(world, signals=())
     for step in steps:
+        if step.index == length or (length is None and (folder / "enough").exists()):
+            stop.request()
+        if stop.agreed():
+            break
         engine.backward(lambda batch: F.cross_entropy(model(batch[0]), batch[1]), step)
         engine.step()
-        if last_step is None:
+        if length is None:
             where = membership.current().round, world.rank, world.size, os.environ["MACHINE"]
             with open(folder / "updates", "a") as log:
                 log.write(" ".join(map(str, [step.index, *where, time.time()])) + "\n")
             time.sleep(STEP_SECONDS)
-        if step.index == last_step or (last_step is None and (folder / "enough").exists()):
-            stop.request()
-        if stop.agreed():
-            break
     result = step.index, engine.weights()
-    if world.is_main and last_step is None:
+    if world.is_main and length is None:
         torch.save(result, folder / "result")
     return result
 
@@ -203,8 +203,8 @@ def main():
 def report(job, counts, pauses):
     import torch
 
-    last_step, got = torch.load(job.folder / "result")
-    _, wanted = train(job.folder, last_step)
+    length, got = torch.load(job.folder / "result")
+    _, wanted = train(job.folder, length)
     is_same = all(torch.equal(wanted[key], got[key]) for key in wanted)
     made = {(one.round, one.step) for one in job.updates}
     print(", ".join(f"{kind}: {count}" for kind, count in sorted(counts.items())))
@@ -212,7 +212,7 @@ def report(job, counts, pauses):
         if seconds:
             median, longest = statistics.median(seconds), max(seconds)
             print(f"From a {kind} to the next update: median {median:.1f} s, most {longest:.1f} s")
-    print(f"{last_step + 1} steps, {len(made) - len({step for _, step in made})} done twice")
+    print(f"{length} steps, {len(made) - len({step for _, step in made})} done twice")
     print(f"The weights {'are' if is_same else 'are NOT'} the unbroken run's, bit for bit.")
     sys.exit(not is_same)
 

@@ -41,16 +41,16 @@ TRAINING = """
     paceline.Checkpoints(world, "run", state, save_on_failure=True).load()
     stop = paceline.Stop(world, signals=())
     for step in steps:
-        engine.backward(lambda batch: loss(model, batch), step)
-        engine.step()
-        print(f"step {step.index} rank {world.rank} of {world.size}\\n", end="", flush=True)
-        time.sleep(0.1)
         if os.path.exists("enough"):
             stop.request()
         if stop.agreed():
             break
+        engine.backward(lambda batch: loss(model, batch), step)
+        engine.step()
+        print(f"step {step.index} rank {world.rank} of {world.size}\\n", end="", flush=True)
+        time.sleep(0.1)
     plain, optimizer, _ = problem()
-    for index in range(step.index + 1):
+    for index in range(step.index):
         optimizer.zero_grad()
         loss(plain, data.chunk(2)[index % 2]).backward()
         optimizer.step()
@@ -74,10 +74,10 @@ def steps_of(job):
 
 
 def train_on(*jobs, size=None):
-    """Wait for two more steps on just these machines, and return the machines by rank."""
+    """Wait for four more steps on just these machines, and return the machines by rank."""
     size = size or len(jobs)
     for job, seen in [(job, len(steps_of(job))) for job in jobs]:
-        job.wait_until(lambda: [one[2] for one in steps_of(job)[seen:][-2:]] == [size] * 2)  # noqa: B023
+        job.wait_until(lambda: [one[2] for one in steps_of(job)[seen:][-4:]] == [size] * 4)  # noqa: B023
     return sorted(jobs, key=lambda job: steps_of(job)[-1][1])
 
 
@@ -220,10 +220,12 @@ def test_elastic_torchrun(start, tmp_path):
         *("--local-addr=127.0.0.1", f"--rdzv-conf={settings}"),
         write(tmp_path / "train.py", TRAINING),
     )
-    first = start(*command)
+    # Without it, torchrun's old and new machines wait for each other when the job grows.
+    variables = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    first = start(*command, **variables)
     try:
         train_on(first)
-        second = start(*command)
+        second = start(*command, **variables)
         try:
             train_on(first, second)
         finally:
