@@ -26,7 +26,7 @@ _NAMES = {
     "group": ("Grid", "Group", "OutOfStepError", "PerProcess", "init", "seed"),
     "data": ("Shards", "Step", "Steps", "shard"),
     "engine": ("Engine", "Loss", "Result", "Update", "count_samples"),
-    "parallel": ("DDP", "FSDP", "DeepSpeed", "Megatron", "Strategy"),
+    "parallel": ("DDP", "FSDP", "DeepSpeed", "Megatron", "Strategy", "sum_over_tokens"),
     "checkpoint": ("Checkpoints",),
     "launching": ("Stop", "launch"),
     "runner": ("Runner",),

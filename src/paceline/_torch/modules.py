@@ -1,5 +1,6 @@
 """A module's insides, and the classes that torch does not export."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -44,6 +45,31 @@ def set_pre_hook(module: nn.Module, hook: Callable[..., None], present: bool) ->
         module._forward_pre_hooks[_OWN_HOOK] = hook
     else:
         module._forward_pre_hooks.pop(_OWN_HOOK, None)
+
+
+def around_call(module: nn.Module, wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    """From now on a call runs `wrapper(call, args, kwargs)`, outside all hooks. Gives `call`."""
+    call = module._call_impl
+    vars(module)["_call_impl"] = Wrapped(call, wrapper)
+    return call
+
+
+class Wrapped:
+    """A copy or a pickle of the module gets its plain method back."""
+
+    def __init__(self, method: Callable[..., Any], wrapper: Callable[..., Any]) -> None:
+        self.__wrapped__ = method
+        self._wrapper = wrapper
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapper(self.__wrapped__, args, kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((self.__wrapped__,), 0)
+
+
+def post_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return list(module._forward_hooks.values())
 
 
 def run_pre_hooks(module: nn.Module) -> None:

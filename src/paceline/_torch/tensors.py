@@ -53,6 +53,11 @@ def map_operands(kind: type[T], change: Callable[[T], Any], operands: Any) -> An
     return tree_map_only(kind, change, operands)
 
 
+def operands_of(operands: Any) -> list[Any]:
+    """All that lies in nested tuples, lists and dicts."""
+    return tree_leaves(operands)
+
+
 def written_operands(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     """Those that an operator changes in place."""
     written = [

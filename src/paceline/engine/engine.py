@@ -32,7 +32,8 @@ from paceline.model.loading import Unmatched
 from paceline.model.precision import Precision
 from paceline.optim.update import LossScale, Update, Updater, check_clip_norm, check_schedulers
 from paceline.parallel import DDP, Strategy, start_backend
-from paceline.parallel.backend import Axes, Setup
+from paceline.parallel.axes import Axes
+from paceline.parallel.backend import Setup
 from paceline.tensors.determinism import one_thread
 from paceline.tensors.device import Number
 from paceline.tensors.rng import checked_seed, derive_seed
@@ -49,7 +50,7 @@ class Engine:
     Every process of the group builds it, and makes each of its calls.
 
     Args:
-        world: a Group, or for tensor parallelism a Grid.
+        world: a Group, or a Grid whose axes split the model.
         optimizer: one, several, or None for a model that is only run.
         scheduler: one or several, stepped once with each update.
         strategy: how the model is spread over the processes.
@@ -97,7 +98,7 @@ class Engine:
         agreed, is_own = setup.axes.world.broadcast("Engine", chosen)
         self._rng = rng = RNGTracker(agreed, is_own, model, backend.state.shapes())
         scale = LossScale(backend.device) if precision == "fp16" else None
-        self._input_check = InputCheck(setup.axes.tensor, setup.axes.data)
+        self._input_check = InputCheck(setup.axes.replica, setup.axes.data)
         self._train_step = TrainStep(backend, rng, scale)
         self._updater = Updater(backend, schedulers, clip_norm, scale)
         self._thawing = Thawing(backend, schedulers)
@@ -139,6 +140,11 @@ class Engine:
             raise TypeError(
                 f"step_loss is a {type(step_loss).__name__}. Pass a function of the list of all "
                 "the step's outputs."
+            )
+        if step_loss is not None and self._backend.axes.pipeline.size > 1:
+            raise ValueError(
+                "step_loss needs all of a step's outputs before any backward pass, which a "
+                "pipeline does not have. Use FSDP, or another axis."
             )
         self._backend.state.meta_init.check()
         self._input_check.check(step)

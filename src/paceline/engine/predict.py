@@ -30,13 +30,14 @@ def predictions(
     comm, forward = backend.axes.data, functools.partial(backend.forward, function)
     lockstep = backend.registry.needs_lockstep(comm)
     generators, evaluating = Generators(), _EvalMode(backend.model)
+    queue = queue_of(backend.axes.gradient)
     position, trace = start + comm.rank, 0
     for found in sharder.one_per_rank(Epoch(seed, None), lockstep=lockstep, start=start):
         for index in range(max(found.counts) if lockstep else len(found.batches)):
             is_real = index < len(found.batches)
             batch = to_device(found.batches[index], comm.device) if is_real else NO_BATCH
             uneven = lockstep and index >= min(found.counts)
-            context = ForwardContext(comm, batch, uneven, queue_of(comm))
+            context = ForwardContext(comm, batch, uneven, queue)
             waits = comm.tracked("predict") if lockstep else contextlib.nullcontext()
             with waits, torch.no_grad(), evaluating, generators, contextlib.closing(context):
                 generators.seed(derive_seed(seed, position))

@@ -193,7 +193,7 @@ class TrainStep:
         rows = [[one.weight, one.weighted_loss, *one.weighted(names)] for one in microbatches]
         columns = [self.stats.terms(list(column), counts) for column in zip(*rows, strict=True)]
         # The ranks compare a hash of `what`, so it names all that must be alike on them.
-        what += f" (the engine's call {self._rng.backward_calls})"
+        call = what = f"{what} (the engine's call {self._rng.backward_calls})"
         if traces := [one.context.trace for one in microbatches if one.context.trace]:
             what += f" through the sharded units {functools.reduce(extend_trace, traces):x}"
         if names:
@@ -205,12 +205,16 @@ class TrainStep:
         )
         if changes:  # NCCL does not notice messages of different sizes.
             self.stats.check_now()
+        outputs = [one.output for one in microbatches if one.output is not None]
+        own = weight, loss, dict(zip(names, sums, strict=True)), outputs, self.expected_weight
+        weight, loss, totals, outputs, self.expected_weight = backend.from_last_stage(call, own)
+        if not backend.computes_loss and isinstance(own[0], Tensor):
+            weight = weight + own[0]  # NaN where this stage's ranks are out of step.
         total = torch.where(weight == 0, 1, weight) if isinstance(weight, Tensor) else weight or 1.0
         backend.finish((self.expected_weight or 1.0) / (total * self.loss_scale), used)
         if buffers is not None:
             buffers.agree(counts, writes)
-        outputs = [one.output for one in microbatches if one.output is not None]
-        metrics = {name: one / total for name, one in zip(names, sums, strict=True)}
+        metrics = {name: one / total for name, one in totals.items()}
         return Result(loss / total, weight, outputs, metrics)
 
 
@@ -244,12 +248,12 @@ class Microbatch:
                 "batches. Leave zero_grad() out: engine.step() clears them. For an input's "
                 "gradient, use torch.autograd.grad."
             )
-        if context.is_idle:
+        if context.is_idle or not step.backend.computes_loss:
             self._loss = getattr(returned, "value", returned)
         else:
             self._loss, self.weight, output = read_loss(returned, context.batch)
             self.output, self.metrics = context.unshared(output), read_metrics(returned)
-        if step.expected_weight is None:
+        if step.expected_weight is None and step.backend.computes_loss:
             # From the run's first batch that has weight, which is the same on any number of ranks.
             weights = step.data.all_gather("the first backward", checked_weight(self.weight))
             first = next(filter(None, weights), None)
@@ -318,7 +322,11 @@ class Microbatch:
         with self.context:
             weight = self.weight
             factor = weight / (step.expected_weight or 1.0) * step.loss_scale
-            if isinstance(weight, Tensor):  # Only the device knows whether the batch counts.
+            if (repeats := backend.axes.context.size) > 1:  # Each of them has the whole loss.
+                factor = factor / repeats
+            if backend.has_received_gradients:  # The last stage has scaled them.
+                backend.backward(loss, 1.0, sync=sync)
+            elif isinstance(weight, Tensor):  # Only the device knows whether the batch counts.
                 with backend.masking(weight == 0):
                     backend.backward(loss, factor, sync=sync)
                 self.weighted_loss = _times(scalar_number(loss), weight)

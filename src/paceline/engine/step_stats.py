@@ -14,7 +14,7 @@ from paceline.group import Communicator, OutOfStepError
 from paceline.group.ordered_sum import count_positions
 from paceline.group.subgroups import background_comm
 from paceline.group.transport import AllReduceBuffer, Wait
-from paceline.parallel.backend import Axes
+from paceline.parallel.axes import Axes
 from paceline.tensors.device import Number, to_device
 from paceline.tensors.rng import derive_seed
 

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from paceline.group import reduction
 from paceline.group.communicator import Communicator
 from paceline.group.packing import NOTHING, pack, unpack
-from paceline.group.subgroups import axes_of, mesh_of
+from paceline.group.subgroups import along, mesh_of
 from paceline.tensors.rng import checked_seed
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ T = TypeVar("T")
 Sliceable = TypeVar("Sliceable", bound=Sequence[Any] | torch.Tensor | np.ndarray[Any, Any])
 
 _NO_ITEM = object()
+_ALONE: Any = None  # For a `Grid` that is built by hand.
 
 
 class Group:
@@ -145,20 +146,42 @@ class Group:
         gathered: list[Any] = [item for turn in turns for item in turn if item is not _NO_ITEM]
         return gathered
 
-    def grid(self, *, tensor: int = 1) -> "Grid":
-        """Lay the processes out so that each `tensor` neighbours run one model together."""
-        self._comm.barrier(f"grid(tensor={tensor!r})")
-        fitting = [size for size in range(1, self.size + 1) if self.size % size == 0]
-        if isinstance(tensor, bool) or not isinstance(tensor, int) or tensor not in fitting:
-            raise ValueError(
-                f"tensor={tensor!r}: it must divide the number of processes, which is {self.size}. "
-                f"Use one of {fitting}, or start another number of processes."
-            )
-        if tensor in (1, self.size):
-            data, together = (self, self.alone) if tensor == 1 else (self.alone, self)
-        else:  # Neighbours share a machine, and the tensor axis talks the most.
-            data, together = map(group_of, axes_of(self._comm, self.size // tensor, tensor))
-        return Grid(world=self, data=data, tensor=together)
+    def grid(
+        self, *, tensor: int = 1, context: int = 1, pipeline: int = 1, expert: int = 1
+    ) -> "Grid":
+        """Lay the processes out so that several run one model together.
+
+        Args:
+            tensor: how many split each layer.
+            context: how many split each sequence.
+            pipeline: how many hold a stage each.
+            expert: how many of the data axis, which has the rest, split each mixture's experts.
+        """
+        sizes = {"tensor": tensor, "context": context, "pipeline": pipeline, "expert": expert}
+        given = [
+            f"{name}={size!r}" for name, size in sizes.items() if name == "tensor" or size != 1
+        ]
+        comm, left = self._comm, self.size
+        comm.barrier(f"grid({', '.join(given)})")
+        for name, size in sizes.items():
+            fitting = [one for one in range(1, left + 1) if left % one == 0]
+            if isinstance(size, bool) or not isinstance(size, int) or size not in fitting:
+                rest = "" if left == self.size else " left by the other axes"
+                raise ValueError(
+                    f"{name}={size!r}: it must divide the number of processes{rest}, which is "
+                    f"{left}. Use one of {fitting}, or start another number of processes."
+                )
+            left //= size
+        # Neighbours share a machine, so the axes that talk the most come last.
+        shape = pipeline, left, expert, context, tensor
+        return Grid(
+            world=self,
+            data=group_of(along(comm, shape, 1, 2)),
+            tensor=group_of(along(comm, shape, 4)),
+            context=group_of(along(comm, shape, 3)),
+            pipeline=group_of(along(comm, shape, 0)),
+            expert=group_of(along(comm, shape, 2)),
+        )
 
     def __repr__(self) -> str:
         return f"Group(rank={self.rank}, size={self.size}, device='{self.device}')"
@@ -179,19 +202,38 @@ class Grid:
         data: this process and those that hold the same part of the model, but get other batches.
             Shard batches, gather and compute metrics over this.
         tensor: this process and those that get the same batches, and split each layer with it.
+        context: this process and those that get the same batches, and split each sequence.
+        pipeline: this process and those that get the same batches, and hold the other stages.
+        expert: this process and those of the data axis that hold the other experts.
     """
 
     world: Group
     data: Group
     tensor: Group
+    context: Group = _ALONE
+    pipeline: Group = _ALONE
+    expert: Group = _ALONE
+
+    def __post_init__(self) -> None:
+        for name in ("context", "pipeline", "expert"):
+            if getattr(self, name) is _ALONE:
+                object.__setattr__(self, name, self.world.alone)
 
     @functools.cached_property
     def mesh(self) -> "DeviceMesh":
-        """torch's view of it, with the dimensions "data" and "tensor"."""
-        return mesh_of(data=comm_of(self.data), tensor=comm_of(self.tensor))
+        """torch's view of it, with "data", "tensor", and any "pipeline" and "context" dimension."""
+        axes = self._axes("pipeline", "data", "context", "tensor")
+        return mesh_of(**{name: comm_of(group) for name, group in axes.items()})
+
+    def _axes(self, *names: str) -> dict[str, Group]:
+        groups = {name: getattr(self, name) for name in names}
+        return {
+            n: group for n, group in groups.items() if group.size > 1 or n in ("data", "tensor")
+        }
 
     def __repr__(self) -> str:
-        return f"Grid(data={self.data.size}, tensor={self.tensor.size})"
+        axes = self._axes("data", "tensor", "context", "pipeline", "expert")
+        return f"Grid({', '.join(f'{name}={group.size}' for name, group in axes.items())})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Grid":
         return self

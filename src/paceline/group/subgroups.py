@@ -58,36 +58,41 @@ def partition(world: Communicator, parts: Sequence[Sequence[int]]) -> Communicat
     return _divide(name, ranks, here, world.alone, node)
 
 
-def axes_of(world: Communicator, *shape: int) -> list[Communicator]:
-    """This rank's communicator along each axis, with the job's ranks in rows of `shape`.
-
-    Every rank of the job calls it. Asking again gives the same ones, since each costs sockets and,
-    under NCCL, device memory.
-    """
+def shared_partition(world: Communicator, parts: Sequence[Sequence[int]]) -> Communicator:
+    """Asking again gives the same one, since each costs sockets and, under NCCL, device memory."""
     made = world.context.attachment(dict[tuple[Communicator, object], Communicator])
-    ranks = torch.arange(world.size, device="cpu").view(shape)
-    axes = []
-    for axis, size in enumerate(shape):
-        parts = tuple(map(tuple, ranks.movedim(axis, -1).reshape(-1, size).tolist()))
-        if (world, parts) not in made:
-            made[world, parts] = partition(world, parts)
-        axes.append(made[world, parts])
-    return axes
+    key = world, tuple(sorted(map(tuple, parts)))
+    if key not in made:
+        made[key] = partition(world, key[1])
+    return made[key]
+
+
+def along(world: Communicator, shape: Sequence[int], *axes: int) -> Communicator:
+    """The ranks that differ from this one only on `axes`, with the ranks in rows of `shape`.
+
+    Every rank of the job calls it.
+    """
+    size = math.prod(shape[axis] for axis in axes)
+    if size in (1, world.size):
+        return world if size == world.size else world.alone
+    ranks = torch.arange(world.size, device="cpu").view(*shape)
+    last = tuple(range(-len(axes), 0))
+    return shared_partition(world, ranks.movedim(axes, last).reshape(-1, size).tolist())
 
 
 def mesh_of(**axes: Communicator) -> "DeviceMesh":
-    """Of any one communicator, or of several as `axes_of` gives them. It does not communicate."""
+    """Of any one communicator, or of several `along` other axes. It does not communicate."""
     from torch.distributed.device_mesh import DeviceMesh
 
     first, *others = comms = list(axes.values())
     kind, names = first.device.type, tuple(axes)
     if not others:
         return DeviceMesh.from_group(first.process_group, kind, mesh_dim_names=names)
-    shape = [comm.size for comm in comms]
-    ranks = torch.arange(math.prod(shape), device="cpu").view(shape)
+    own = first.context.rank
+    ranks = torch.tensor(own, device="cpu")
+    for comm in comms:
+        ranks = ranks[..., None] + torch.tensor(comm.ranks, device="cpu") - own
     process_groups = [comm.process_group for comm in comms]
-    if ranks.numel() == 1:  # It may be one rank of a larger job.
-        ranks += first.ranks[0]
     return DeviceMesh.from_group(process_groups, kind, ranks, mesh_dim_names=names)
 
 

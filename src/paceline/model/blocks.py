@@ -20,6 +20,19 @@ def repeated_blocks(model: nn.Module) -> list[nn.Module]:
     return list(dict.fromkeys(found or _listed_blocks(model)))
 
 
+def main_blocks(model: nn.Module) -> dict[str, nn.Module]:
+    """By name, the repeated blocks of the list with the most weights, such as the decoder's."""
+    blocks, lists = set(repeated_blocks(model)), dict[str, dict[str, nn.Module]]()
+    for name, module in model.named_modules():
+        if module in blocks:
+            lists.setdefault(name.rpartition(".")[0], {})[name] = module
+    return max(lists.values(), key=lambda some: sum(map(count_weights, some.values())), default={})
+
+
+def count_weights(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
 def name_matches(name: str, pattern: str) -> bool:
     """A `*` stays within one part of a dotted name, so `blocks.*` takes no block's children."""
     parts, rules = name.split("."), pattern.split(".")
@@ -61,5 +74,6 @@ def _is_block(module: nn.Module) -> bool:
     kinds = Counter(type(child) for child in module.children() if list(child.children()))
     if isinstance(module, nn.Sequential) and any(count > 1 for count in kinds.values()):
         return False  # A stage, whose own members repeat.
-    size = sum(parameter.numel() for parameter in module.parameters())
-    return size >= (1 if next(module.children(), None) is not None else _LARGE_LAYER)
+    return count_weights(module) >= (
+        1 if next(module.children(), None) is not None else _LARGE_LAYER
+    )

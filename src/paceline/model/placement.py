@@ -16,6 +16,7 @@ from paceline.optim.state import move_state
 from paceline.tensors.determinism import refusal
 from paceline.tensors.memory import as_bytes, bundles
 from paceline.tensors.rng import derive_seed
+from paceline.tensors.sharded import ShardedValue, is_dtensor, parts_of
 
 MESSAGE_BYTES = 1 << 25
 _LINE = 64  # Bytes. torch aligns its own memory so; a mapped file may not be.
@@ -140,6 +141,19 @@ def broadcast_from_main(
             for tensor, part in zip(bundle, message.split([t.nbytes for t in bundle]), strict=True):
                 aligned = part.clone() if part.storage_offset() % tensor.itemsize else part
                 _overwrite(tensor, aligned.view(tensor.dtype).view(tensor.shape))
+
+
+def assembled(value: Tensor | ShardedValue, comm: Communicator, dtype: torch.dtype) -> Tensor:
+    """All of it, under any layout: each byte is the greatest of its own value and of zeros.
+
+    Every member calls it.
+    """
+    whole = torch.zeros(value.shape, dtype=dtype, device=comm.device)
+    for part, place in parts_of(value):
+        whole[place] = part.to(whole)
+    if isinstance(value, ShardedValue) or is_dtensor(value):
+        comm.tensors.all_reduce(as_bytes(whole), "max")
+    return whole
 
 
 def _overwrite(tensor: Tensor, values: Tensor) -> None:

@@ -12,8 +12,8 @@ from torch import Tensor
 from paceline._torch.autograd import without_torch_function
 from paceline._torch.tensors import map_operands, without_memory, written_operands
 from paceline.group import Communicator
-from paceline.tensors.memory import as_bytes
-from paceline.tensors.sharded import ShardedValue, fill, is_dtensor, parts_of
+from paceline.model.placement import assembled
+from paceline.tensors.sharded import ShardedValue, fill
 
 
 @dataclass(eq=False)
@@ -65,22 +65,14 @@ class Workspace:
     def _real(self, stand_in: "StandIn") -> Tensor:
         entry = stand_in.entry
         if entry not in self._values:
-            values = torch.empty_like(entry.like, device=self.device)
             if entry.is_stored:
-                self._gather(entry.target, values)
+                values = assembled(entry.target, self._world, entry.like.dtype)
             else:  # NaN shows what no operator has filled.
+                values = torch.empty_like(entry.like, device=self.device)
                 values.fill_(torch.nan if values.is_floating_point() else 0)
             self._values[entry] = values
         view = stand_in.view_on_meta
         return self._values[entry].as_strided(view.shape, view.stride(), view.storage_offset())
-
-    def _gather(self, target: Tensor | ShardedValue, whole: Tensor) -> None:
-        """In place, under any layout: each byte is the greatest of its own value and of zeros."""
-        whole.zero_()
-        for part, place in parts_of(target):
-            whole[place] = part.to(whole)
-        if isinstance(target, ShardedValue) or is_dtensor(target):
-            self._world.tensors.all_reduce(as_bytes(whole), "max")
 
 
 class StandIn(Tensor):

@@ -8,12 +8,11 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, Protocol, TypeVar
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from paceline.group import Communicator, Grid, Group, comm_of
 from paceline.model.compile import check_compilable, compile_blocks
 from paceline.model.float8 import convert_to_float8
 from paceline.model.initialization import ModelShards, initialize, warn_of_frozen
@@ -22,34 +21,13 @@ from paceline.model.precision import FLOAT8, Precision, autocast
 from paceline.optim import gradients, step
 from paceline.optim.grad_norm import LocalGradients, global_norm, ordered_norm
 from paceline.optim.optimizers import prefer_fused
+from paceline.parallel.axes import Axes
 from paceline.parallel.registry import registry_of
 from paceline.parallel.state import BackendState
 from paceline.tensors.device import Number
 from paceline.tensors.sharded import is_split
 
-
-class Axes(NamedTuple):
-    """This rank's groups, by what their ranks do together.
-
-    Attributes:
-        world: all that hold any part of the model.
-        data: those that get different batches.
-        gradient: those whose gradients are summed: `data`, and any axis that splits one batch.
-        tensor: those that split each layer.
-    """
-
-    world: Communicator
-    data: Communicator
-    gradient: Communicator
-    tensor: Communicator
-
-    @classmethod
-    def of(cls, layout: Group | Grid) -> Self:
-        if isinstance(layout, Grid):
-            data = comm_of(layout.data)
-            return cls(comm_of(layout.world), data, data, comm_of(layout.tensor))
-        comm = comm_of(layout)
-        return cls(comm, comm, comm, comm.alone)
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,12 +65,18 @@ class Backend:
             itself, and `sync` marks the last.
         shards_gradients: whether `local_gradients` may be only a part of the gradient.
         reuses_gradient_memory: whether the next step writes over `.grad`, as in a bucket.
+        computes_loss: False on a pipeline's earlier stages, where `forward` gives a stand-in.
+        has_received_gradients: there, whether the next backward pass has any to pass on.
+        anchors: leaves beside the parameters, to which every backward pass must go.
     """
 
     parameters: list[nn.Parameter]
     sync_each_batch = False
     shards_gradients = False
     reuses_gradient_memory = False
+    computes_loss = True
+    has_received_gradients = False
+    anchors: Sequence[Tensor] = ()
 
     def __init__(self, setup: Setup) -> None:
         self.axes = setup.axes
@@ -140,7 +124,7 @@ class Backend:
         """The schedule. All ranks have equally many microbatches, though some may be empty.
 
         Another schedule may put backward passes off, if forward passes keep their order and the
-        last backward pass syncs. A `ShardedRoot` serves one microbatch at a time.
+        last backward pass syncs. It then calls `put_off` after each forward pass.
         """
         for microbatch in microbatches:
             microbatch.forward()
@@ -151,16 +135,20 @@ class Backend:
         with autocast(self.precision, self.device):
             return function(batch)
 
+    def put_off(self, loss: Tensor) -> Tensor:
+        """Other forward passes will come before the backward pass through what this returns."""
+        return loss
+
     def backward(self, loss: Tensor | None, factor: Number, *, sync: bool) -> None:
         """Add `factor` times the gradient of `loss` to this model's parameters and no other's."""
         with self.reducing_pass(loss, sync):
             if loss is not None:
-                gradients.add(loss, factor, self.trainable())
+                gradients.add(loss, factor, [*self.trainable(), *self.anchors])
 
     def dummy_backward(self, loss: Tensor, *, sync: bool) -> None:
         """Join the collectives of a backward pass, and keep nothing of it, NaNs included."""
         if loss.requires_grad:
-            gradients.discard(loss, self.trainable())
+            gradients.discard(loss, [*self.trainable(), *self.anchors])
         self.backward(None, 0.0, sync=sync)
 
     def masking(self, is_masked: Tensor) -> AbstractContextManager[object]:
@@ -204,6 +192,10 @@ class Backend:
     def flags(self) -> list[bool]:
         """Whatever else `finish` must know to hold on any rank."""
         return []
+
+    def from_last_stage(self, what: str, value: T) -> T:
+        """What the ranks that compute the loss pass."""
+        return value
 
     def finish(self, factor: Number, used: Callable[[], list[bool]]) -> None:
         """Multiply the sum by `factor`. `used()` gives `used` and then `flags`, over all ranks."""

@@ -47,10 +47,12 @@ class ModelRegistry:
     Attributes:
         has_bitwise: whether a bitwise engine was ever built. Its results may depend on any sharded
             model or tensor, so from then on all of them round as whole ones do.
+        in_pipeline: whether a pipeline's step is under way, with each stage at another microbatch.
     """
 
     def __init__(self) -> None:
         self.has_bitwise = False
+        self.in_pipeline = False
         self.models: WeakSet[nn.Module] = WeakSet()
         self.current: ForwardContext | None = None
         # It decides whether messages are sent, and models die at different times on different
@@ -89,6 +91,8 @@ class GatherQueue:
     next passes run side by side.
     """
 
+    comm: Communicator
+
     def __init__(self) -> None:
         self._servers: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self._count = 0
@@ -99,18 +103,18 @@ class GatherQueue:
         self._servers[self._count] = server
         return self._count
 
-    def wait_for(self, comm: Communicator, server: int, event: int) -> None:
+    def wait_for(self, server: int, event: int) -> None:
         """Serve the others until it is this request's turn."""
-        self._serve_above(comm, server * _EVENTS + event)
+        self._serve_above(server * _EVENTS + event)
 
-    def drain(self, comm: Communicator) -> None:
+    def drain(self) -> None:
         """Serve the others until none has a request left."""
         if self._count:
-            self._serve_above(comm, 0)
+            self._serve_above(0)
 
-    def _serve_above(self, comm: Communicator, mine: int) -> None:
+    def _serve_above(self, mine: int) -> None:
         while True:
-            with comm.agreed("predict with a sharded model", mine) as highest:
+            with self.comm.agreed("predict with a sharded model", mine) as highest:
                 pass
             if highest == mine:
                 return
@@ -118,7 +122,9 @@ class GatherQueue:
 
 
 def queue_of(comm: Communicator) -> GatherQueue:
-    return comm.context.attachment(GatherQueue, comm.name)
+    queue = comm.context.attachment(GatherQueue, comm.name)
+    queue.comm = comm
+    return queue
 
 
 class ForwardContext:
@@ -130,7 +136,7 @@ class ForwardContext:
 
     Attributes:
         batch: `NO_BATCH` on an idle rank, unless it has received a dummy.
-        queue: in `predict`, for the models that are sharded over `comm`.
+        queue: in `predict`, for the models that are sharded over the ranks that call it.
         sharded: the sharded models that the function has run.
         trace: a hash of the order in which their units ran, for the ranks to compare.
         is_running: whether the function has yet to return.
@@ -222,7 +228,7 @@ class ForwardContext:
             self.is_running = False
             self.settle_idle_ranks("none")  # Unless a sharded model has said otherwise.
             if self.queue is not None:
-                self.queue.drain(self.comm)
+                self.queue.drain()
         return returned
 
     def unshared(self, value: Any) -> Any:

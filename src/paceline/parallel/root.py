@@ -17,7 +17,7 @@ from paceline._torch.autograd import hooks_of, in_backward
 from paceline._torch.compile import eager
 from paceline.group import Communicator
 from paceline.parallel.registry import Attempt, extend_trace, registry_of
-from paceline.tensors.sharded import call_on_whole
+from paceline.tensors.sharded import call_on_whole, is_expert
 
 NO_SPARSE = "Sparse gradients cannot be sharded. Attempt sparse=False, or use DDP."
 
@@ -133,9 +133,10 @@ class ShardedRoot(ABC):
         for hook in list((hooks_of(stored).on_gradient or {}).values()) if is_copy else ():
             returned = call_on_whole(hook, placements, changed.to(stored.dtype))
             changed = changed if returned is None else returned
-        if self.is_muted:
+        if not self.is_muted:
+            self.reached.add(id(stored))
+        elif not is_expert(stored):  # Theirs come from other ranks' tokens.
             return torch.zeros_like(gradient)
-        self.reached.add(id(stored))
         return None if changed is gradient else changed.to(gradient.dtype)
 
     def _watch(self, module: nn.Module, label: str | None) -> None:

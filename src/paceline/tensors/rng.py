@@ -89,6 +89,14 @@ def global_rng_state(device: torch.device) -> dict[str, Any]:
     return state
 
 
+def torch_draws(device: torch.device) -> int:
+    """A number that changes when torch draws, on the CPU or on that device."""
+    states = [torch.default_generator.get_state()]
+    if device.type != "cpu" and (accelerator := accelerator_generator()):
+        states.append(accelerator.get_rng_state(device))
+    return xxhash.xxh3_64_intdigest(b"".join(state.numpy().tobytes() for state in states))
+
+
 def set_global_rng_state(state: dict[str, Any], device: torch.device) -> None:
     version, words, spare = state["python"]
     random.setstate((version, tuple(words.tolist()), spare))

@@ -92,6 +92,19 @@ def is_split(tensor: Any) -> bool:
     return "tensor" in names and not tensor.placements[names.index("tensor")].is_replicate()
 
 
+def count_parts(tensor: Any) -> int:
+    """How many different parts of it the ranks hold."""
+    if not hasattr(tensor, "placements"):
+        return 1
+    axes = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
+    return math.prod(size for placement, size in axes if not placement.is_replicate())
+
+
+def is_expert(tensor: Any) -> bool:
+    """Whether the ranks of a grid's expert axis hold different parts of it."""
+    return is_dtensor(tensor) and "expert" in (tensor.device_mesh.mesh_dim_names or ())  # type: ignore[attr-defined]
+
+
 def plain_if_replicated(tensor: Any) -> Any:
     """Such as the norm of a sharded weight, which is a DTensor that every rank has whole."""
     is_whole = is_dtensor(tensor) and all(one.is_replicate() for one in tensor.placements)  # type: ignore[attr-defined]

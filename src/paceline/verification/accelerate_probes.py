@@ -24,7 +24,8 @@ from paceline.compat.trainers import building_trainer
 from paceline.data.checks import fingerprint_batch
 from paceline.group import Communicator
 from paceline.optim.optimizers import parameters_of
-from paceline.parallel.backend import Axes, Backend, Setup
+from paceline.parallel.axes import Axes
+from paceline.parallel.backend import Backend, Setup
 from paceline.verification import records, variables
 from paceline.verification.snapshots import Snapshots
 from paceline.verification.wrapping import line, wrap

@@ -37,7 +37,8 @@ from paceline.model.placement import broadcast_from_main
 from paceline.model.precision import COMPUTE_DTYPES
 from paceline.optim.optimizers import parameters_of
 from paceline.parallel import DDP, FSDP, Strategy, start_backend
-from paceline.parallel.backend import Axes, Backend, Setup
+from paceline.parallel.axes import Axes
+from paceline.parallel.backend import Backend, Setup
 from paceline.tensors.nested import listed
 from paceline.tensors.sharded import is_dtensor
 

@@ -74,6 +74,10 @@ class Transport(ABC):
     def all_to_all_uneven(self, message: Tensor, lengths: Sequence[int]) -> Sequence[Tensor]:
         """The same for bytes on the CPU, in parts of any `lengths`. It gives each sender's part."""
 
+    def all_to_all(self, message: Tensor, sent: Sequence[int], coming: Sequence[int]) -> Tensor:
+        """For bytes on the device, where each member knows how many come from each."""
+        return torch.cat(list(self.all_to_all_uneven(message, sent)))
+
     @abstractmethod
     def allocate(self, count: int, dtype: torch.dtype) -> AllReduceBuffer:
         """`count` zeros on the device, wherever this transport sums them fastest."""
@@ -170,9 +174,12 @@ class TorchTransport(Transport):
 
     def all_to_all_uneven(self, message: Tensor, lengths: Sequence[int]) -> Sequence[Tensor]:
         coming = self.start_all_to_all(torch.tensor(lengths, device="cpu"))().view(-1).tolist()
+        return self.all_to_all(message, lengths, coming).split_with_sizes(coming)
+
+    def all_to_all(self, message: Tensor, sent: Sequence[int], coming: Sequence[int]) -> Tensor:
         received, options = message.new_empty(sum(coming)), dist.AllToAllOptions()
-        self._wait(self._group.alltoall_base(received, message, coming, list(lengths), options))
-        return received.split_with_sizes(coming)
+        self._wait(self._group.alltoall_base(received, message, list(coming), list(sent), options))
+        return received
 
     def allocate(self, count: int, dtype: torch.dtype) -> AllReduceBuffer:
         tensor = torch.zeros(count, dtype=dtype, device=self._device)

@@ -10,7 +10,9 @@ from paceline.parallel.backend import Backend, LocalBackend, Setup
 from paceline.parallel.ddp.backend import DDPBackend
 from paceline.parallel.ddp.compression import Compression, check_compressible
 from paceline.parallel.ddp.sharded_optimizer import ShardedOptimizerBackend, check_shardable
-from paceline.parallel.tensor.plan import TensorPlan, check_plan, planned_layers
+from paceline.parallel.expert.plan import ExpertPlan, checked_plan
+from paceline.parallel.splitting import Splits
+from paceline.parallel.tensor.plan import TensorPlan, check_plan
 from paceline.tensors.determinism import refusal
 
 
@@ -25,6 +27,7 @@ class DDP:
         compression: sum gradients in this dtype, to send less. Its rounding changes the result.
         tensor_plan: under a grid, the style of each layer to split, or "auto" for the model's own.
         activation_checkpointing: compute each repeated block's activations again in backward.
+        expert_plan: under a grid, the modules that hold experts, or "auto" for transformers'.
     """
 
     sync_each_batch: bool = False
@@ -33,6 +36,7 @@ class DDP:
     compression: Compression | None = None
     tensor_plan: TensorPlan = "auto"
     activation_checkpointing: bool = False
+    expert_plan: ExpertPlan = "auto"
 
     def __post_init__(self) -> None:
         for name in ("sync_each_batch", "shard_optimizer", "activation_checkpointing"):
@@ -47,17 +51,18 @@ class DDP:
                 "gradients as they are."
             )
         check_plan(self.tensor_plan)
+        object.__setattr__(self, "expert_plan", checked_plan(self.expert_plan))
 
     def _backend(self, setup: Setup) -> Backend:
         blocks = repeated_blocks(setup.model) if self.activation_checkpointing else []
         if self.activation_checkpointing:
             check_recomputable(setup.model, blocks, "Use torch.utils.checkpoint in its forward.")
-        backend = self._spread(setup)
+        backend = self._checked(setup).build(setup, self._spread)
         if self.activation_checkpointing:  # Last, so that it goes around a compiled `forward`.
             recompute_activations(setup.model, blocks)
         return backend
 
-    def _spread(self, setup: Setup) -> Backend:
+    def _checked(self, setup: Setup) -> Splits:
         # On one process too, so that a script that runs there runs on many.
         if self.shard_optimizer:
             check_shardable(setup)
@@ -65,18 +70,23 @@ class DDP:
             if setup.bitwise:
                 raise refusal(f"compression={self.compression!r} rounds each process's own sum")
             check_compressible(self.compression, setup.model)
-        if layers := planned_layers(self.tensor_plan, setup):
-            for name in ("sync_each_batch", "shard_optimizer", "compression"):
-                if value := getattr(self, name):
-                    raise ValueError(
-                        f"{name}={value!r} does not go with a tensor axis. Leave it out, or to "
-                        "save memory, use FSDP on the same grid."
-                    )
-            # DTensor takes most of a second to import.
-            from paceline.parallel.tensor.backend import TensorParallelBackend
+        splits = Splits.planned(setup, self.tensor_plan, self.expert_plan)
+        for name in ("sync_each_batch", "shard_optimizer", "compression"):
+            if (value := getattr(self, name)) and (splits.layers or splits.experts):
+                axis = "a tensor" if splits.layers else "an expert"
+                raise ValueError(
+                    f"{name}={value!r} does not go with {axis} axis. Leave it out, or to save "
+                    "memory, use FSDP on the same grid."
+                )
+        return splits
 
-            return TensorParallelBackend(setup, layers, self.bucket_mb * 2**20)
-        return self._unsplit(setup)
+    def _spread(self, setup: Setup, splits: Splits) -> Backend:
+        if not splits.layers and setup.axes.expert.size == 1:
+            return self._unsplit(setup)
+        # DTensor takes most of a second to import.
+        from paceline.parallel.dtensor.split import SplitBackend
+
+        return SplitBackend(setup, splits.layers, splits.experts, self.bucket_mb * 2**20)
 
     def _unsplit(self, setup: Setup) -> Backend:
         if setup.axes.gradient.size == 1:  # For its bits, it adds gradients as several ranks do.

@@ -23,6 +23,7 @@ from paceline.optim.state import laid_out_alike
 from paceline.parallel.backend import Setup
 from paceline.parallel.ddp.backend import DDPBackend
 from paceline.parallel.ddp.reducer import fill_buckets
+from paceline.tensors.absent import is_absent
 from paceline.tensors.determinism import VECTOR_WIDTH
 from paceline.tensors.device import Number
 from paceline.tensors.memory import is_dense
@@ -278,7 +279,8 @@ class OptimizerSharding:
         """Found on first use, since the user may add a group later."""
         if parameter not in self._shares:
             share = Share.of(parameter, self._comm.rank, self._comm.size, self._alignment)
-            self._shares[parameter] = None if id(parameter) in self._whole else share
+            is_divided = not (id(parameter) in self._whole or is_absent(parameter))
+            self._shares[parameter] = share if is_divided else None
         return self._shares[parameter]
 
 

@@ -1,8 +1,9 @@
 """What FSDP and tensor parallelism share: parameters that are DTensors, beside plain ones."""
 
+import contextlib
 import functools
-import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -12,14 +13,16 @@ from torch.distributed.tensor import DTensor, Replicate
 from paceline._torch.autograd import hooks_of
 from paceline._torch.dtensor import keep_generators, wrap
 from paceline._torch.tensors import local
+from paceline.group import Communicator
 from paceline.optim import gradients
 from paceline.optim.grad_norm import LocalGradients
 from paceline.parallel.backend import Backend, Setup
 from paceline.parallel.dtensor.global_tensor import global_class
 from paceline.parallel.dtensor.ordered import OrderedReplicas
+from paceline.parallel.expert.dispatch import Mixtures
 from paceline.tensors.device import Number
 from paceline.tensors.memory import bundles
-from paceline.tensors.sharded import call_on_whole, is_dtensor
+from paceline.tensors.sharded import call_on_whole, count_parts, is_dtensor, is_expert
 
 
 class DTensorBackend(Backend):
@@ -29,6 +32,7 @@ class DTensorBackend(Backend):
         sharded: those of `parameters` that are DTensors.
         kind: their class.
         ordered: under `bitwise`, what sums the replicas' gradients.
+        mixtures: on a grid with an expert axis, what sends the tokens to their experts.
     """
 
     shards_gradients = True
@@ -36,7 +40,10 @@ class DTensorBackend(Backend):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._replicas: Sequence[nn.Parameter] = ()
+        self._experts: Sequence[nn.Parameter] = ()
+        self._expert_copies = self.comm.alone
         self._bundle_bytes = 0.0
+        self.mixtures: Mixtures | None = None
         self.ordered: OrderedReplicas | None = None
         self.kind = DTensor if setup.bare_dtensors else global_class(self.axes.world)
 
@@ -57,10 +64,36 @@ class DTensorBackend(Backend):
         super().take_parameters()
 
     def sum_as_replicas(self, parameters: Sequence[nn.Parameter], bundle_bytes: float) -> None:
-        """Name the parameters of which every rank of `comm` holds the same part."""
-        self._replicas, self._bundle_bytes = parameters, bundle_bytes
+        """Name the parameters of which every rank of `comm` holds the same part, or any expert."""
+        self._replicas = [parameter for parameter in parameters if not is_expert(parameter)]
+        self._experts, self._bundle_bytes = list(filter(is_expert, parameters)), bundle_bytes
         if self.bitwise:
             self.ordered = OrderedReplicas(self.comm, parameters, bundle_bytes)
+
+    def dispatch_to(self, experts: dict[nn.Module, str], copies: Communicator) -> None:
+        """Call once they are split. `copies` sum the gradients of those that are replicas."""
+        self.mixtures, self._expert_copies = Mixtures(self.axes, experts), copies
+
+    def replicated(self) -> list[Tensor]:
+        return list(self._replicas)
+
+    def forward(self, function: Callable[[Any], object], batch: Any) -> object:
+        if self.mixtures is not None:  # At once, since a pipeline's stage may have no experts.
+            self.mixtures.join()
+        return super().forward(function, batch)
+
+    @contextlib.contextmanager
+    def masking(self, is_masked: Tensor) -> Iterator[None]:
+        others = [leaf for leaf in self.trainable() if not is_expert(leaf)]
+        with gradients.masking(others, is_masked), self.masking_tokens(is_masked):
+            yield
+
+    def masking_tokens(self, is_masked: Tensor | None = None) -> AbstractContextManager[None]:
+        """Experts get other ranks' gradients too, so this rank's are masked on their way there."""
+        if self.mixtures is None:
+            return contextlib.nullcontext()
+        always = torch.ones((), dtype=torch.bool, device=self.device)
+        return self.mixtures.masking(always if is_masked is None else is_masked)
 
     def begin(self) -> None:
         super().begin()
@@ -75,7 +108,8 @@ class DTensorBackend(Backend):
         if self.ordered is not None:
             self.ordered.finish()
         elif self.comm.size > 1:
-            self._all_reduce_replicas()
+            self._all_reduce(self.comm, self._replicas)
+            self._all_reduce(self._expert_copies, self._experts)
 
     def whole_gradients(self) -> Iterator[tuple[Tensor, Tensor]]:
         self._shard_gradients()
@@ -100,21 +134,24 @@ class DTensorBackend(Backend):
         stored: dict[tuple[torch.device, int], list[Tensor]] = {}
         for parameter in self.parameters:
             if parameter.grad is not None:
-                shard, copies = local(parameter.grad), self.axes.world.size // _parts(parameter)
+                shard, copies = (
+                    local(parameter.grad),
+                    self.axes.world.size // count_parts(parameter),
+                )
                 stored.setdefault((shard.device, copies), []).append(shard)
         return [LocalGradients(tensors, copies) for (_, copies), tensors in stored.items()]
 
     @torch.no_grad()
-    def _all_reduce_replicas(self) -> None:
+    def _all_reduce(self, comm: Communicator, parameters: Sequence[nn.Parameter]) -> None:
         by_dtype: dict[torch.dtype, list[Tensor]] = {}
-        for parameter in self._replicas:
+        for parameter in parameters:
             if parameter.requires_grad:
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
                 by_dtype.setdefault(parameter.dtype, []).append(local(parameter.grad))
-        for alike in by_dtype.values():
+        for alike in by_dtype.values() if comm.size > 1 else ():
             for bundle in bundles(alike, self._bundle_bytes):
-                gradients.all_reduce(self.comm, bundle)
+                gradients.all_reduce(comm, bundle)
 
 
 def place_gradients(leaf: Tensor) -> None:
@@ -141,10 +178,3 @@ class _Placing(NamedTuple):
         if gradient is None or gradient.placements == self.placements:
             return gradient
         return gradient.redistribute(placements=self.placements)
-
-
-def _parts(tensor: Tensor) -> int:
-    if not isinstance(tensor, DTensor):
-        return 1
-    axes = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
-    return math.prod(size for placement, size in axes if not placement.is_replicate())

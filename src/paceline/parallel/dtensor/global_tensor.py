@@ -46,7 +46,7 @@ from paceline.parallel.dtensor.operands import (
 )
 from paceline.parallel.dtensor.padding import Padding
 from paceline.parallel.registry import registry_of
-from paceline.tensors.sharded import fill
+from paceline.tensors.sharded import fill, is_expert
 
 aten = torch.ops.aten
 
@@ -55,6 +55,10 @@ _WRITE_IN_FUNCTION = (
     "The function given to backward or predict writes to a sharded tensor. Each process changes "
     "only its own shard, by its own batches, so the result depends on the number of processes. "
     "Make the change outside the function."
+)
+_EXPERTS_IN_FUNCTION = (
+    "The function given to backward or predict uses split experts' weights outside their module. "
+    "Do that outside the function, and for a penalty, use the optimizer's weight_decay."
 )
 _LINKS = ("_origin", "_owner")
 _ALIASES = {"detach", "alias"}
@@ -255,6 +259,8 @@ class _Operation:
 
     def _gathered(self, tensor: DTensor) -> Tensor:
         comm, shard = self._kind.comm, local(tensor)
+        if self._context is not None and is_expert(tensor):
+            raise RuntimeError(_EXPERTS_IN_FUNCTION)
         if not self._has_met:
             if self._context is not None and spans_batches(tensor):
                 self._context.settle_idle_ranks("on some")

@@ -1,5 +1,6 @@
 """Each process holds a share of the weights, gradients and optimizer state."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,8 +11,10 @@ from paceline.model.blocks import repeated_blocks
 from paceline.model.placement import refuse_differences
 from paceline.parallel.backend import Backend, Setup
 from paceline.parallel.ddp import DDP
+from paceline.parallel.expert.plan import ExpertPlan, checked_plan
 from paceline.parallel.fsdp.units import choose_units, without_alternatives
-from paceline.parallel.tensor.plan import TensorPlan, check_plan, planned_layers
+from paceline.parallel.splitting import Splits
+from paceline.parallel.tensor.plan import TensorPlan, check_plan
 from paceline.tensors.determinism import refusal
 
 _SWITCHES = (
@@ -39,6 +42,7 @@ class FSDP:
         cpu_offload: keep the shards in CPU memory, and update them there.
         gather_float32: gather all weights as they are, even those that autocast would round.
         tensor_plan: under a grid, the style of each layer to split, or "auto" for the model's own.
+        expert_plan: under a grid, the modules that hold experts, or "auto" for transformers'.
     """
 
     sync_each_batch: bool = False
@@ -49,6 +53,7 @@ class FSDP:
     cpu_offload: bool = False
     gather_float32: bool = False
     tensor_plan: TensorPlan = "auto"
+    expert_plan: ExpertPlan = "auto"
 
     def __post_init__(self) -> None:
         for name in _SWITCHES:
@@ -61,10 +66,11 @@ class FSDP:
                 f"shard_over={self.shard_over!r}: give a number of processes, 'node', or None."
             )
         check_plan(self.tensor_plan)
+        object.__setattr__(self, "expert_plan", checked_plan(self.expert_plan))
 
     def _backend(self, setup: Setup) -> Backend:
         # On one process too, so that a script that runs there runs on many.
-        layers = planned_layers(self.tensor_plan, setup)
+        splits = Splits.planned(setup, self.tensor_plan, self.expert_plan)
         units = choose_units(setup.model, self.units)
         if self.cpu_offload and setup.axes.world.device.type == "cpu":
             raise ValueError("cpu_offload=True, but the model runs on the CPU. Leave it out.")
@@ -79,11 +85,11 @@ class FSDP:
         if self.activation_checkpointing:
             check_recomputable(setup.model, units, "Name the modules to recompute in `units`.")
         # The repr of a style of the user's may hold its address.
-        splits = [style if isinstance(style, str) else "" for style in layers.values()]
-        settings = vars(self) | {"tensor_plan": splits}
+        styles = [style if isinstance(style, str) else "" for style in splits.layers.values()]
+        settings = vars(self) | {"tensor_plan": styles}
         refuse_differences(setup.axes.world, nn.Module(), settings)
         gathered = units if self.units is not None else without_alternatives(setup.model, units)
-        backend = self._spread(setup, gathered, layers)
+        backend = splits.build(setup, functools.partial(self._spread, gathered))
         if self.activation_checkpointing:  # Last, so that it goes around a compiled `forward`.
             recompute_activations(setup.model, units)
         return backend
@@ -100,19 +106,15 @@ class FSDP:
                     "Make whole blocks the units",
                 )
 
-    def _spread(
-        self, setup: Setup, units: list[nn.Module], layers: dict[nn.Module, Any]
-    ) -> Backend:
+    def _spread(self, units: list[nn.Module], setup: Setup, splits: Splits) -> Backend:
+        if setup.axes.gradient.size == 1 and not self.cpu_offload:
+            return DDP()._spread(setup, splits)
         # DTensor and torch's FSDP take most of a second to import.
-        if setup.axes.gradient.size > 1 or self.cpu_offload:
-            from paceline.parallel.fsdp.backend import FSDPBackend
+        from paceline.parallel.fsdp.backend import FSDPBackend
 
-            return FSDPBackend(setup, self, units, layers)
-        if layers:
-            from paceline.parallel.tensor.backend import TensorParallelBackend
-
-            return TensorParallelBackend(setup, layers)
-        return DDP()._unsplit(setup)
+        held = set(setup.model.modules())
+        own = [unit for unit in units if unit in held]
+        return FSDPBackend(setup, self, own, splits.layers, splits.experts)
 
 
 def _is_count(value: Any) -> bool:

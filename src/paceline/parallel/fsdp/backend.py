@@ -17,6 +17,7 @@ from paceline.optim import gradients
 from paceline.optim.optimizers import sparse_parameters
 from paceline.parallel.backend import Setup, apply_float8_and_compile
 from paceline.parallel.dtensor.backend import DTensorBackend, place_gradients
+from paceline.parallel.expert.weights import expert_axes
 from paceline.parallel.fsdp.ordered import OrderedUnits
 from paceline.parallel.fsdp.outside import OutsideUses
 from paceline.parallel.fsdp.root import FSDPRoot
@@ -30,7 +31,12 @@ if TYPE_CHECKING:
 
 class FSDPBackend(DTensorBackend):
     def __init__(
-        self, setup: Setup, strategy: "FSDP", units: list[nn.Module], layers: dict[nn.Module, Any]
+        self,
+        setup: Setup,
+        strategy: "FSDP",
+        units: list[nn.Module],
+        layers: dict[nn.Module, Any],
+        experts: dict[nn.Module, str],
     ) -> None:
         super().__init__(setup)
         model = setup.model
@@ -40,11 +46,16 @@ class FSDPBackend(DTensorBackend):
         self.sync_each_batch = strategy.sync_each_batch and not setup.bitwise
         self._offloads = strategy.cpu_offload
         axes = axes_for(setup, strategy.shard_over)
+        by_expert = expert_axes(self.axes, axes["shard"].size) if self.axes.expert.size > 1 else {}
+        # Where no other rank has the same experts, there is nothing to shard them over.
+        units = [unit for unit in units if unit not in experts]
+        if self.comm.size > self.axes.expert.size:
+            units = [*experts, *units]
         apply_float8_and_compile(setup)
         broadcast_weights(self.axes.world, model)
         holder = Holder(model)
         with rebinding(model, setup.optimizers):
-            self._unsharded = shard([*units, holder], layers, axes, strategy)
+            self._unsharded = shard([*units, holder], layers, axes, strategy, experts, by_expert)
         self.take_parameters()
         self._root = FSDPRoot(
             self.comm, holder, units, gather_float32=strategy.gather_float32, bitwise=setup.bitwise
@@ -55,9 +66,8 @@ class FSDPBackend(DTensorBackend):
         if setup.bitwise:
             self._ordered_units = OrderedUnits(self.comm, axes, self._root.internals)
         self.sum_as_replicas(self._unsharded, MESSAGE_BYTES)
-
-    def replicated(self) -> list[Tensor]:
-        return list(self._unsharded)
+        if by_expert:
+            self.dispatch_to(experts, self.comm.alone)
 
     def forward(self, function: Callable[[Any], object], batch: Any) -> object:
         self._root.open(COMPUTE_DTYPES.get(self.precision or ""))
@@ -91,14 +101,18 @@ class FSDPBackend(DTensorBackend):
             # Another engine's backward pass through this model must not send what is held here.
             self._root.internals.set_reducing(False)
 
+    def put_off(self, loss: Tensor) -> Tensor:
+        closed: Tensor = self._root.close(loss)
+        return closed
+
     def backward(self, loss: Tensor | None, factor: Number, *, sync: bool) -> None:
         assert loss is not None  # The root was opened, so every rank has run the function.
         # The root takes part even where the loss happens not to depend on any parameter.
         anchor = torch.zeros((), dtype=loss.dtype, device=loss.device, requires_grad=True)
-        loss = self._root.close(loss + anchor)
+        loss, anchors = self._root.close(loss + anchor), [anchor, *self.anchors]
         if self._ordered_units is None:
             with self.reducing(sync), self._outside.backward() as read:
-                gradients.add(loss, factor, [anchor, *self.trainable(), *read])
+                gradients.add(loss, factor, [*anchors, *self.trainable(), *read])
             return
         others: dict[Tensor, Tensor] | None = {} if self._outside.has_reads() else None
         with (
@@ -107,7 +121,7 @@ class FSDPBackend(DTensorBackend):
             self._outside.backward() as read,
             self._outside.joining(loss, others),
         ):
-            gradients.add(loss, factor, [anchor, *self.trainable(), *read])
+            gradients.add(loss, factor, [*anchors, *self.trainable(), *read])
         self.after_pass(sync=sync)
 
     @contextlib.contextmanager
@@ -120,7 +134,7 @@ class FSDPBackend(DTensorBackend):
             self._outside.is_masked = None
 
     def dummy_backward(self, loss: Tensor, *, sync: bool) -> None:
-        with self.muted():
+        with self.muted(), self.masking_tokens():
             self.backward(loss, 1.0, sync=sync)
 
     def muted(self) -> contextlib.AbstractContextManager[object]:

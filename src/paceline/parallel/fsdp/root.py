@@ -78,7 +78,7 @@ class FSDPRoot(ShardedRoot):
 
     def before_gathering(self, number: int) -> None:
         if self._is_open and self._is_queued():
-            self._queue.wait_for(self.comm, self._number, len(_OPENINGS) + number)
+            self._queue.wait_for(self._number, len(_OPENINGS) + number)
 
     def after_gathering(self, records: list[Record]) -> None:
         self._writes.after_gathering(records)
@@ -121,7 +121,7 @@ class FSDPRoot(ShardedRoot):
 
     def _open(self, dtype: torch.dtype | None) -> None:
         if self._is_queued():
-            self._queue.wait_for(self.comm, self._number, _OPENINGS.index(dtype))
+            self._queue.wait_for(self._number, _OPENINGS.index(dtype))
         if not self._is_open:  # Unless another rank has asked for that first.
             super()._open(dtype)
 

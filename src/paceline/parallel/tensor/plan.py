@@ -1,6 +1,6 @@
 """Which layers are split, and how. Nothing here changes the model, or imports DTensor."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Literal
 
 from torch import nn
@@ -39,7 +39,9 @@ def check_plan(plan: Any) -> None:
             )
 
 
-def planned_layers(plan: TensorPlan, setup: Setup) -> dict[nn.Module, Any]:
+def planned_layers(
+    plan: TensorPlan, setup: Setup, experts: Collection[nn.Module] = ()
+) -> dict[nn.Module, Any]:
     """Each layer to split, with its style. Nothing where the tensor axis is one process long."""
     model, size = setup.model, setup.axes.tensor.size
     if isinstance(plan, str) and size == 1:
@@ -50,7 +52,7 @@ def planned_layers(plan: TensorPlan, setup: Setup) -> dict[nn.Module, Any]:
             "and build Steps over grid.data."
         )
     names = {module: name for name, module in model.named_modules()}
-    chosen = _own_plan(model) if isinstance(plan, str) else _given_plan(plan, names)
+    chosen = _own_plan(model, experts) if isinstance(plan, str) else _given_plan(plan, names)
     layers = dict(part for pair in chosen.items() for part in _through_adapters(*pair, names))
     for places in holders(model).values():
         tied = [module for module, _ in places]
@@ -92,14 +94,16 @@ def _given_plan(plan: Mapping[str, Any], names: dict[nn.Module, str]) -> dict[nn
     return chosen
 
 
-def _own_plan(model: nn.Module) -> dict[nn.Module, Any]:
+def _own_plan(model: nn.Module, experts: Collection[nn.Module]) -> dict[nn.Module, Any]:
+    """It leaves out the experts that another axis splits."""
+    taken = {id(part) for module in experts for part in (module, *module.parameters())}
     chosen: dict[nn.Module, Any] = {}
     for owner in model.modules():
         if not (plan := vars(owner).get("_tp_plan") or getattr(type(owner), "_tp_plan", None)):
             continue
         for name, part in [*owner.named_modules(), *owner.named_parameters()]:
             for pattern, style in plan.items():
-                if not name_matches(name, pattern):
+                if id(part) in taken or not name_matches(name, pattern):
                     continue
                 style = _FORMER_NAMES.get(style, style)
                 if style not in STYLES or not isinstance(part, nn.Module):
