@@ -1,10 +1,13 @@
 """Training `tests.decoder` on a grid, beside a plain one-process loop."""
 
+import contextlib
 import warnings
 
 import torch
 
 import paceline
+from paceline._torch.tensors import local, storage_id
+from paceline.tensors.absent import is_absent
 from tests.decoder import EXPERTS, Decoder, ragged_batches, scored
 from tests.reference import assert_same, seeded, windows
 
@@ -88,5 +91,27 @@ class OnGrid:
 
 def held_elements(tensors):
     """How many this rank has in memory."""
-    own = (getattr(one, "_local_tensor", one) for one in tensors)
-    return sum(one.numel() for one in own if "another stage" not in repr(one[..., :0]))
+    return sum(local(one).numel() for one in tensors if not is_absent(one))
+
+
+@contextlib.contextmanager
+def saved_bytes(model):
+    """Gives a dict, whose "most" is the peak of what autograd kept, apart from the weights."""
+    weights = {storage_id(local(one)) for one in model.parameters() if not is_absent(one)}
+    alive, found = set(), {"most": 0}
+
+    class Saved:
+        def __init__(self, tensor):
+            self.tensor = tensor.detach()
+            if not is_absent(tensor) and storage_id(tensor) not in weights:
+                alive.add(self.place())
+            found["most"] = max(found["most"], sum(dict(one[1:] for one in alive).values()))
+
+        def place(self):
+            return id(self), storage_id(self.tensor), self.tensor.untyped_storage().nbytes()
+
+        def __del__(self):
+            alive.discard(self.place())
+
+    with torch.autograd.graph.saved_tensors_hooks(Saved, lambda saved: saved.tensor):
+        yield found

@@ -105,7 +105,7 @@ def a_checkpoint_that_other_layouts_continue(world, layout, kind, folder):
             run.train([step])
             checkpoints.save(step.index)
             break
-        checkpoints.close()
+        checkpoints.wait()
     plainly(plain := run.plain(), ragged_batches())
     run.assert_weights(plain.state_dict())
 
@@ -127,9 +127,9 @@ def bf16(world, layout, kind, folder):
     run, batches = OnGrid(world, layout, kind, **options), ragged_batches()[:4]
     lone = OnGrid(world.alone, "tensor=1", build=run.build, **options)
     got, want = run.train(run.steps(batches)), lone.train(lone.steps(batches))
-    exact = plainly(run.plain(), batches, None)
     assert got[0] == pytest.approx(want[0], rel=0.01)
-    assert abs(got[0][0] - want[0][0]) < abs(exact[0][0] - want[0][0]) / 2
+    dtypes = run.engine.predict(lambda batch: run.model(batch["tokens"])[0].dtype, batches[:3])
+    assert set(run.grid.data.gather(dtypes)) == {torch.bfloat16}
 
 
 CHECKS = [
@@ -180,9 +180,10 @@ def test_ranks_that_split_a_model_need_the_same_step(world, layout):
 @distributed(2)
 def test_what_no_axis_serves_is_refused(world, axis):
     grid, model = world.grid(**{axis: 2}), Decoder(experts=4)
+    zero = paceline.DeepSpeed({"zero_optimization": {"stage": 1}})
     with pytest.raises(ValueError, match=f"a grid with {axis}=2 adds up"):
         paceline.Engine(grid, model, bitwise=True)
     with pytest.raises(ValueError, match=f"DeepSpeed does not run on a grid with {axis}=2"):
-        paceline.Engine(grid, model, optimizer_of(model), strategy=paceline.DeepSpeed({}))
+        paceline.Engine(grid, model, optimizer_of(model), strategy=zero)
     with pytest.raises(ValueError, match="has none"):
         paceline.Engine(grid, torch.nn.Linear(2, 2))

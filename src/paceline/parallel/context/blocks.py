@@ -123,7 +123,7 @@ class SplitBlock:
             has_drawn = torch_draws(comm.device) != before
         if has_drawn:
             torch.rand((), device="cpu")  # So that the next call gets another seed.
-        if has_drawn and self._is_last and not self._has_warned and comm.rank == 0:
+        if has_drawn and not self._has_warned:
             self._has_warned = True
             warnings.warn(
                 f"The blocks draw random numbers, as dropout does. Under context={comm.size} each "

@@ -39,7 +39,8 @@ def planned_experts(plan: ExpertPlan, setup: Setup) -> dict[nn.Module, str]:
             "and build Steps over grid.data."
         )
     names = {module: name for name, module in model.named_modules()}
-    chosen = _own_plan(model) if plan == "auto" else _given_plan(plan, names)
+    found = _own_plan(model) if plan == "auto" else _given_plan(plan, names)
+    chosen = {module: name for module, name in names.items() if module in found}
     tied = {module for places in holders(model).values() for module, _ in places if places[1:]}
     for module in chosen:
         _check_experts(names[module], module, size)
@@ -50,7 +51,7 @@ def planned_experts(plan: ExpertPlan, setup: Setup) -> dict[nn.Module, str]:
                 f"{names[module]} has a LoRA adapter, which peft adds to all experts' weights at "
                 "once. Put the adapters on other layers, or use FSDP without an expert axis."
             )
-    return {module: name for module, name in names.items() if module in chosen and size > 1}
+    return chosen if size > 1 else {}
 
 
 def _own_plan(model: nn.Module) -> set[nn.Module]:
