@@ -10,6 +10,7 @@ import paceline
 _COMMANDS = {
     "launch": "run a script on several processes",
     "verify": "check that a script trains alike on one process and on several",
+    "plan": "predict a script's memory and traffic on many processes",
     "doctor": "show versions, devices and the cluster, and check that processes can talk",
     "export": "write a checkpoint's weights as plain safetensors",
     "accelerate": "Accelerate's commands, such as launch, with their own flags",

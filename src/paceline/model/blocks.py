@@ -9,6 +9,7 @@ from torch import nn
 
 # A bare layer smaller than this costs more in messages than a unit of its own would save.
 _LARGE_LAYER = 1 << 18
+_LISTS = (nn.ModuleList, nn.Sequential)
 
 
 def repeated_blocks(model: nn.Module) -> list[nn.Module]:
@@ -24,8 +25,9 @@ def main_blocks(model: nn.Module) -> dict[str, nn.Module]:
     """By name, the repeated blocks of the list with the most weights, such as the decoder's."""
     blocks, lists = set(repeated_blocks(model)), dict[str, dict[str, nn.Module]]()
     for name, module in model.named_modules():
-        if module in blocks:
-            lists.setdefault(name.rpartition(".")[0], {})[name] = module
+        owner = name.rpartition(".")[0]
+        if module in blocks and isinstance(model.get_submodule(owner), _LISTS):
+            lists.setdefault(owner, {})[name] = module
     return max(lists.values(), key=lambda some: sum(map(count_weights, some.values())), default={})
 
 
@@ -59,7 +61,7 @@ def _named_blocks(module: nn.Module, names: set[str]) -> Iterator[nn.Module]:
 
 def _listed_blocks(module: nn.Module) -> Iterator[nn.Module]:
     """A ModuleDict is passed over: its members are alternatives, which batches choose between."""
-    listed = isinstance(module, nn.ModuleList | nn.Sequential)
+    listed = isinstance(module, _LISTS)
     kinds = Counter(type(child) for child in module.children())
     for child in module.children():
         if listed and kinds[type(child)] > 1 and _is_block(child):

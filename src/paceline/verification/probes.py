@@ -44,7 +44,7 @@ from paceline.urls import Location
 from paceline.verification import accelerate_probes, records, variables, wrapping
 from paceline.verification.accelerate_probes import AccelerateProbes
 from paceline.verification.snapshots import Snapshots
-from paceline.verification.wrapping import line, wrap
+from paceline.verification.wrapping import line, without_sinks, wrap
 
 _COLLECTIVES = {
     Group: ("broadcast", "gather", "reduce"),
@@ -88,7 +88,7 @@ def install(
         compat.install(exact=True)
         AccelerateProbes(writer, folder, updates, steps, training.end).install()
     _Saving(writer, folder, may_resume).install()
-    wrap(Tracker, "__init__", _without_sinks)
+    wrap(Tracker, "__init__", without_sinks)
     wrap(warnings, "formatwarning", _at_scripts_line)
 
 
@@ -99,11 +99,6 @@ def _seed(rank: int) -> None:
     np.random.seed(value)
     torch.manual_seed(value)
     vars(groups)["secrets"] = types.SimpleNamespace(randbits=lambda bits: value)
-
-
-def _without_sinks(init: Any, tracker: Tracker, /, *args: Any, **kwargs: Any) -> None:
-    init(tracker, *args, **kwargs)
-    tracker._outlets.clear()
 
 
 def _at_scripts_line(plain: Any, message: Any, kind: Any, file: str, *more: Any) -> Any:
@@ -200,7 +195,9 @@ class _Training:
         return step
 
     def _engine(self, init: Any, engine: Engine, /, world: Any, *args: Any, **more: Any) -> None:
-        tensor = world.tensor.size if isinstance(world, Grid) else 1
+        tensor = 1  # The processes that one step cannot do without.
+        if isinstance(world, Grid):
+            tensor = world.world.size // world.data.size * world.expert.size
         self._write(records.Building(None, more.get("bitwise") is True, tensor))
         if self._force_bitwise and more.get("bitwise", False) is False:
             more["bitwise"] = True

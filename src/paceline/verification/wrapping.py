@@ -19,5 +19,11 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
     setattr(owner, name, wrapper)
 
 
+def without_sinks(init: Any, tracker: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Around `Tracker.__init__`."""
+    init(tracker, *args, **kwargs)
+    tracker._outlets.clear()
+
+
 def line() -> str:
     return user_line(sys._getframe())

@@ -147,6 +147,9 @@ class PipelineBackend(Backend):
         finally:
             self._is_masked = None
 
+    def unreduced_gradients(self) -> list[Tensor]:
+        return self._stage.unreduced_gradients()
+
     def wait(self) -> None:
         self._stage.wait()
 
