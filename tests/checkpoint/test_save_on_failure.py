@@ -18,11 +18,10 @@ from tests.checkpoint.states import Holder
 from tests.harness import distributed
 
 
-def loop(world, folder, **others):
+def loop(world, folder, batches=12, **others):
     model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
     engine = Engine(world, model, torch.optim.Adam(model.parameters()))
-    batches = [torch.arange(8.0).view(4, 2)] * 12
-    steps = Steps(world, batches, batches_per_step=2)
+    steps = Steps(world, [torch.arange(8.0).view(4, 2)] * batches, batches_per_step=2)
     state = {"engine": engine, "steps": steps, **others}
     checkpoints = Checkpoints(world, folder, state, save_on_failure=True)
 
@@ -46,8 +45,9 @@ def test_a_lost_rank_costs_the_step_in_progress(tmp_path):
 @distributed(2)
 def test_a_normal_step_makes_no_further_call_and_writes_nothing(world, tmp_path):
     recorder, calls = comm_of(world).recorder, []
-    for watched in (True, False):
-        steps, work, _ = loop(world, tmp_path / str(watched))
+    # Both first, since a step's calls depend on how many engines there are.
+    loops = {watched: loop(world, tmp_path / str(watched)) for watched in (True, False)}
+    for watched, (steps, work, _) in loops.items():
         steps._watcher = steps._watcher if watched else None
         calls.append([])
         for step in steps:
@@ -92,6 +92,16 @@ def test_only_the_end_of_the_loops_body_is_marked(world, tmp_path):
         work(step)
         work(next(remaining))  # The second half of the body, as for a GAN's other model.
         assert all(index % 2 for index in marked(checkpoints))
+    assert marked(checkpoints)[-1] == 5
+
+    steps, work, checkpoints = loop(world, tmp_path / "inner")
+    remaining, seen = iter(steps), set()
+    for _ in range(2):
+        for _ in range(2):  # A critic's steps, and then the generator's.
+            work(next(remaining))
+            seen.update(marked(checkpoints))
+        work(next(remaining))
+    assert seen - {0} == {2}  # Until the generator's turn, the inner loop looks like the whole.
 
     other = Steps(world, [0] * 12, batches_per_step=2, seed=1)
     steps, work, checkpoints = loop(world, tmp_path / "second", other=other)
@@ -105,6 +115,13 @@ def test_only_the_end_of_the_loops_body_is_marked(world, tmp_path):
         work(step)
     last_two = list(checkpoints._rescuer._marks)[-2:]
     assert [mark.positions["other"] for mark in last_two] == [5, 6]
+
+
+def test_a_loop_that_can_never_be_saved_is_told_so(alone, tmp_path):
+    steps, work, _ = loop(alone, tmp_path, batches=24)
+    with pytest.warns(UserWarning, match="could not have been saved, since no engine worked"):
+        for step in list(steps):
+            work(step)
 
 
 @distributed(2)

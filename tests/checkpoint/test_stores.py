@@ -14,6 +14,7 @@ from paceline import Checkpoints, Engine, urls
 from paceline.checkpoint import writing
 from paceline.checkpoint.format.uploaded import BLOCK_BYTES
 from paceline.checkpoint.storage import lease
+from paceline.checkpoint.storage.fence import NO_FENCE
 from paceline.urls import Url
 from tests.checkpoint import states
 from tests.checkpoint.states import Holder, Tied, assert_same, numbered, training_state, whole
@@ -160,7 +161,7 @@ def test_only_the_first_of_two_writers_creates_an_object(root):
 
 def another_job(root):
     """Its lease is not among those that this process would use again."""
-    theirs = lease.Lease(root, lease.sighting(root).number + 1)
+    theirs = lease.Lease(root, lease.sighting(root).number + 1, NO_FENCE)
     lease._held.discard(theirs)
     return theirs
 

@@ -155,6 +155,7 @@ def test_help_imports_no_torch(tmp_path):
         ("launch --rendezvous meet -m train", "needs the number of machines"),
         ("launch --machines 2 --rendezvous meet --machine-rank 0 -m train", "Leave out"),
         ("launch --machines 2 --rendezvous etcd://host -m train", "etcd://HOST:PORT"),
+        ("launch --machines 2 --rendezvous host:2379 -m train", "etcd://HOST:PORT"),
         ("launch --machines 2 --rendezvous s3://bucket/meet -m train", "give a folder"),
         ("launch --silence 0 -m train", "silence=0.0"),
         ("launch --wait nan -m train", "wait=nan"),

@@ -165,6 +165,7 @@ def test_no_etcd(arrive):
         ({"secret": "b" * 16}, "turned away"),
         ({"secret": None}, "turned away"),
         ({"secret": "a" * 16, "most": 3}, "disagree: this one was given --machines 2:3 "),
+        ({"secret": "a" * 16, "arguments": ["--lr=1"]}, r"disagree.* -m train <arguments \w+>, "),
     ],
 )
 def test_a_stranger_is_refused_and_the_job_goes_on(arrive, options, words):
@@ -173,6 +174,11 @@ def test_a_stranger_is_refused_and_the_job_goes_on(arrive, options, words):
         arrive(**options).next_rendezvous()
     assert rank_of(first).may_write()
     assert first._member.state.tickets == 2
+
+
+def test_a_folder_in_the_home_folder(arrive, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    meet(arrive(), arrive(rendezvous="~/meet"))
 
 
 def test_a_deleted_folder(arrive, tmp_path):

@@ -105,7 +105,7 @@ class Moment:
             if not hasattr(obj, "_plan_save"):
                 self.trees[name] = state_of(obj)
                 continue
-            plan = obj._mark if for_mark else obj._plan_save
+            plan = getattr(obj, "_mark" if for_mark else "_plan_save")
             beside = {} if at_step_end else objects
             self.trees[name], self.positions[name], notice, random = plan(beside)
             self.notices += [notice] if notice else []

@@ -29,13 +29,13 @@ class Watcher(Protocol):
 
 
 class Boundaries:
-    """Of one loop over one `Steps`."""
+    """Of one loop over one `Steps`, whose body begins where it asks for its `first` step."""
 
-    def __init__(self, progress: Progress) -> None:
+    def __init__(self, progress: Progress, first: Site) -> None:
         self._progress = progress
         self._tokens: deque[object] = deque(maxlen=_MOST_AHEAD)
-        self._site: Site | None = None
-        self._is_ahead = False
+        self._first = self._last = first
+        self._is_ahead = self._has_other_sites = False
 
     def doubt(self, site: Site, asker: FrameType, others: Iterable[Progress]) -> str | None:
         """Once for each step, as `asker` asks for the next at `site`."""
@@ -48,12 +48,15 @@ class Boundaries:
             # Where the engines get plain lists, this is the only sign.
             self._is_ahead = True
         self._tokens.append(progress.token)
-        self._site = self._site or site
+        # Beside other sites, one that asks twice in a row is a loop within the body.
+        self._has_other_sites |= site != self._first
+        is_within = site != self._first or (self._has_other_sites and site == self._last)
+        self._last = site
         if not progress.has_work:
             return _NO_WORK
         if self._is_ahead:
             return _AHEAD
-        if site != self._site:
+        if is_within:
             return _ELSEWHERE
         for other in filter(Progress.is_in_body, others):
             is_inner = other.given_at > progress.given_at and other.has_work

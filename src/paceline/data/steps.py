@@ -155,7 +155,7 @@ class Steps(Generic[T]):
         progress = self._progress
         progress.finish()
         progress.begin_loop()
-        boundaries = Boundaries(progress)
+        boundaries = Boundaries(progress, call_site()[:-1])
         try:
             while not self._is_over():
                 step, given, asked_at = self._next(epoch), self._position, call_site()[:-1]

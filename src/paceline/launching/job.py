@@ -105,7 +105,10 @@ def machine_range(text: str) -> dict[str, int]:
 
 def etcd_location(rendezvous: str) -> tuple[str, int, str] | None:
     """The host, the port and the job's name; None for a folder."""
-    if rendezvous and "://" not in rendezvous and not rendezvous.startswith("etcd:"):
+    # As a folder, a mistyped address would give each machine a job of its own.
+    if rendezvous.strip() and not re.search(
+        r"://|^\s*(?i:etcd):|^[^/]*:[0-9]+(/|\s*$)", rendezvous
+    ):
         return None
     form = r"etcd://(?:\[([^\]]+)\]|([\w.-]+)):([0-9]{1,5})(?:/([\w.-]*))?"
     if not (found := re.fullmatch(form, rendezvous)) or not 0 < int(found[3]) < 65536:

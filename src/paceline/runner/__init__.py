@@ -34,7 +34,6 @@ class Runner:
         """Train, or resume the run in the folder."""
 
         folder: Path  # For the log and the checkpoints. A run that is there is resumed.
-        checkpoints_url: str | None = None  # Keep the checkpoints there: s3://bucket/run, say.
         batches_per_step: int  # Counted over all processes.
         epochs: int | None = None  # One, where max_steps is not given either.
         max_steps: int | None = None
@@ -53,9 +52,10 @@ class Runner:
         best_is: Literal["min", "max"] = "min"
         patience: int | None = None  # Stop after this many evaluations without a new best.
         trainable_only: bool = False  # Leave frozen weights out of the checkpoints.
-        save_on_failure: bool = False  # If a process is lost, the others save the last step.
         # What a resumed run takes from the script: changed settings, or what Checkpoints can skip.
         skip: tuple[str, ...] = ()
+        checkpoints_url: str | None = None  # Keep the checkpoints there: s3://bucket/run, say.
+        save_on_failure: bool = False  # If a process is lost, the others save the last step.
 
         def __post_init__(self) -> None:
             if re.match(r"\w\w+:/", str(self.folder)):
@@ -229,25 +229,28 @@ class Runner:
         self._has_weights = True
 
     def _loop(self, history: History, evaluates: bool) -> None:
-        if history.unfinished and self._finish_step(history, evaluates, {}):
+        if (left := history.unfinished) and self._finish_step(Place(*left), {}, history, evaluates):
             return
         for step in self._train_steps():
-            values = dict(self.train_step(step) or {})
-            history.unfinished = step.index, step.epoch, step.ends_epoch
-            if self.settings.save_on_failure:  # The rest waits for the other processes.
-                self._checkpoints.mark(step.index)
-            if self._finish_step(history, evaluates, values):
+            place = Place(step.index, step.epoch, step.ends_epoch)
+            if self._finish_step(place, dict(self.train_step(step) or {}), history, evaluates):
                 break
 
-    def _finish_step(self, history: History, evaluates: bool, values: dict[str, Any]) -> bool:
+    def _finish_step(
+        self, step: Place, values: dict[str, Any], history: History, evaluates: bool
+    ) -> bool:
         """Evaluate, log and save, where each is due. Gives whether to stop."""
-        assert history.unfinished is not None
-        settings, step, improved = self.settings, Place(*history.unfinished), False
+        settings, improved = self.settings, False
+        evaluating = evaluates and self._is_due(step, settings.evaluate_every)
+        logging = evaluating or (step.number + 1) % settings.log_every == 0 or self._is_last(step)
+        if logging and settings.save_on_failure:  # Both may wait for the other processes.
+            history.unfinished = step.number, step.epoch, step.ends_epoch
+            self._checkpoints.mark(step.number)
         history.unfinished = None
-        if evaluating := evaluates and self._is_due(step, settings.evaluate_every):
+        if evaluating:
             values["eval"] = latest = dict(self.evaluate())
             improved = history.record(latest, self.world)
-        if evaluating or (step.number + 1) % settings.log_every == 0 or self._is_last(step):
+        if logging:
             self.tracker.log(values, step.number)
         stopping = self._must_stop(history)
         if improved:
@@ -289,20 +292,18 @@ class Runner:
             state = {"_steps": steps} | self._with_engines(find_registered(vars(self)))
             state |= {"_history": history}
             self._values = history.values = Values(vars(self), self.world)
-            folder, only = checkpoints_root(self.settings), self.settings.trainable_only
+            root, only = checkpoints_root(self.settings), self.settings.trainable_only
             if only:  # A load needs the frozen ones in place.
                 self._init_weights()
             self._checkpoints = Checkpoints(
                 self.world,
-                folder / "checkpoints",
+                f"{root}/checkpoints",
                 state,
                 keep=self.settings.keep,
                 trainable_only=only,
                 save_on_failure=self.settings.save_on_failure,
             )
-            self._best = Checkpoints(
-                self.world, folder / "best", state, keep=1, trainable_only=only
-            )
+            self._best = Checkpoints(self.world, f"{root}/best", state, keep=1, trainable_only=only)
             self._history = history
         return self._history
 

@@ -108,7 +108,8 @@ class Mark:
         """By object, of the tensors that every rank has whole."""
         found = [(place, [_checksum(one)]) for place, one in self._copies]
         found += [(one.place, one.checksums) for one in self._left if not is_sharded(one.tensor)]
-        own, by_name = {one.place for one in self.own}, defaultdict(list)
+        own = {one.place for one in self.own}
+        by_name: dict[Hashable, list[int]] = defaultdict(list)
         for place, sums in found:
             if not any(place[:length] in own for length in range(1, len(place) + 1)):
                 by_name[place[0]] += map(int, sums)

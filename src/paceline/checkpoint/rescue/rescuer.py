@@ -39,6 +39,7 @@ from paceline.group.transport import is_transport_error
 logger = logging.getLogger("paceline")
 
 _MARKS = 6  # At most. A host may be ahead of its device, and a step may have two.
+_DOUBTS_TO_WARN = 10
 _SETTLING_SECONDS = 2.0
 _LOST = "The launcher has reported a lost process, or is ending the job."
 
@@ -81,6 +82,7 @@ class Rescuer:
         self._serial = 0
         self._saved = 0  # The serial of the last mark that an ordinary save has stored.
         self._doubt: str | None = None
+        self._doubts = 0  # How many steps in a row have ended with one.
         self._is_over = not context.launched  # Then there is nobody to lose.
         self._has_begun = False
         self._growth = Growth(self._open_store, self._comm.size)
@@ -112,7 +114,9 @@ class Rescuer:
             self._give_up()
         self._context.recorder.check()
         if doubt is not None:
+            self._note_doubt(doubt)
             return
+        self._doubts = 0
         if not self._has_begun:
             self._begin(index)
         told = self._membership
@@ -202,9 +206,20 @@ class Rescuer:
         self._has_begun = True
         moment = Moment(self._objects, for_mark=True, at_step_end=True)
         survey = self._saver._survey(moment.trees, {}, {}, is_main=False)
+        self._saver.wait()  # Claiming the folder clears away what an unfinished save has written.
         self._saver._open_folder(step)
         for notice in obstacles(self._comm, survey, self._shared):
             warnings.warn(f"save_on_failure=True, but {notice}", stacklevel=user_level())
+
+    def _note_doubt(self, doubt: str) -> None:
+        self._doubts += 1
+        if self._doubts == _DOUBTS_TO_WARN and self._comm.rank == 0:
+            warnings.warn(
+                f"save_on_failure=True, but the last {_DOUBTS_TO_WARN} steps could not have been "
+                f"saved, since {doubt}. Nor can the job take in another machine. Use one "
+                "`for step in steps` loop, and do each step's work in its body.",
+                stacklevel=user_level(),
+            )
 
     def _is_told_of_loss(self) -> bool:
         return self._membership is not None and self._membership.loss

@@ -22,7 +22,7 @@ _OWNER_ONLY = 0o600
 
 class FolderPlace(Place):
     def __init__(self, folder: str) -> None:
-        self._root = Path(folder).absolute()
+        self._root = Path(folder).expanduser().absolute()
         try:
             self._root.mkdir(0o700, parents=True, exist_ok=True)
             _create(probe := self._root / f".probe-{secrets.token_hex(8)}", b"")

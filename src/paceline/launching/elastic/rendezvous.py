@@ -1,5 +1,6 @@
 """How an elastic job's launchers meet, at the start and after every change of machines."""
 
+import hashlib
 import os
 import secrets
 import socket
@@ -50,6 +51,7 @@ class ElasticRendezvous(Rendezvous):
             most=job.machines,
             restarts=job.restarts,
             silence=job.silence,
+            command=_command(job),
         )
         raise_file_limit(job.machines)
         etcd, secret = etcd_location(job.rendezvous), given_secret()
@@ -183,6 +185,13 @@ class ElasticRendezvous(Rendezvous):
                 return True
             time.sleep(_POLL_SECONDS)
         return False
+
+
+def _command(job: Job) -> str:
+    """The script's folder may differ between machines, and its arguments may hold a password."""
+    name = os.path.basename(job.script) if job.script else f"-m {job.module}"
+    digest = hashlib.sha256(ascii(list(job.arguments)).encode()).hexdigest()[:8]
+    return f"{name} <arguments {digest}>" if job.arguments else name
 
 
 def _count(number: int, one: str, several: str) -> str:

@@ -23,11 +23,12 @@ class Terms:
     most: int
     restarts: int
     silence: float
+    command: str  # Or two runs of a sweep that share a place would train one model between them.
 
     def __str__(self) -> str:
         return (
             f"--machines {self.least}:{self.most} --restarts {self.restarts} "
-            f"--silence {self.silence:g}"
+            f"--silence {self.silence:g} {self.command}"
         )
 
 
