@@ -3,7 +3,7 @@
 import os
 import re
 import signal
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -33,6 +33,7 @@ class Script:
     counts_on_main: bool = False
     stops: int | None = None  # It polls for a stop. The rank of this number asks in `LOST_IN`.
     bitwise: bool = True
+    url: str = ""  # For the checkpoints, in place of the folder.
 
 
 class Notes:
@@ -75,7 +76,8 @@ def train(world, folder, script, at=lambda point, index, checkpoints: None):
     state = {f"engine {number}": engine for number, engine in enumerate(engines)}
     state |= {"steps": steps, "notes": notes, "noise": noise}
     state |= {"seen": seen} if script.has_metric else {}
-    checkpoints = paceline.Checkpoints(world, folder / "run", state, save_on_failure=True)
+    place = script.url or folder / "run"
+    checkpoints = paceline.Checkpoints(world, place, state, save_on_failure=True)
     resumed, stop = checkpoints.load(), paceline.Stop(world, signals=())
 
     def evaluate(index):
@@ -156,7 +158,7 @@ def dying(world, folder, victims, point, index):
     return at
 
 
-def lose(folder, script, point, victims=(1,), index=LOST_IN, size=3, more=""):
+def lose(folder, script, point, victims=(1,), index=LOST_IN, size=3, more="", **variables):
     """Run without a launcher until the victims die. Gives all that the survivors printed."""
     source = f"""
         from tests.checkpoint.losing import Path, Script, dying, train
@@ -164,7 +166,7 @@ def lose(folder, script, point, victims=(1,), index=LOST_IN, size=3, more=""):
         at = dying(world, folder := Path({str(folder)!r}), {victims}, {point!r}, {index})
     """
     last = f"train(world, folder, {script}, at)"
-    with job(size, folder, source, more, last) as ranks:
+    with job(size, folder, source, more, last, **variables) as ranks:
         for victim in victims:
             ranks[victim].finish(-signal.SIGKILL)
         output = "".join(one.finish(1) for rank, one in enumerate(ranks) if rank not in victims)
@@ -173,7 +175,7 @@ def lose(folder, script, point, victims=(1,), index=LOST_IN, size=3, more=""):
 
 def assert_resumes(folder, script, step, processes=1):
     """From that step, and to the bits of a run that nothing has broken."""
-    _, expected = run(processes, train, folder / "unbroken", script)[0]
+    _, expected = run(processes, train, folder / "unbroken", replace(script, url=""))[0]
     resumed, found = run(processes, train, Path(folder), script)[0]
     assert resumed == step
     torch.testing.assert_close(found, expected, rtol=0, atol=0)

@@ -53,27 +53,26 @@ class Server:
         keys = [{"accessKey": KEY, "secretKey": SECRET}]
         user = {"name": "tests", "credentials": keys, "actions": ["Admin", "Read", "Write", "List"]}
         (folder / "users.json").write_text(json.dumps({"identities": [user]}))
+        self._storage = self._weed(
+            "server",
+            *(f"-{name}={port}" for name, port in self._ports.items() if name[:2] != "s3"),
+            *("-ip=127.0.0.1", "-master.telemetry=false", f"-dir={folder}", "-volume.max=100"),
+            *("-filer", f"-filer.localSocket={folder}/filer.sock"),
+            *("-master.volumeSizeLimitMB=1000", "-volume.minFreeSpace=1MiB"),
+        )
 
     def start(self):
-        folder = self._folder
-        flags = [
-            *(f"-{name}={port}" for name, port in self._ports.items()),
-            *(
-                "-ip=127.0.0.1",
-                "-ip.bind=127.0.0.1",
-                "-master.telemetry=false",
-                "-s3.port.iceberg=0",
-            ),
-            *("-s3", f"-s3.config={folder}/users.json", f"-dir={folder}", "-volume.max=100"),
-            *(f"-{part}.localSocket={folder}/{part}.sock" for part in ("s3", "filer")),
-            *("-master.volumeSizeLimitMB=1000", "-volume.minFreeSpace=1MiB"),
-        ]
-        with open(folder / "log", "a") as log:
-            self._process = subprocess.Popen(
-                ["weed", "server", *flags], cwd=folder, stderr=log, stdout=log
-            )
+        """The process that speaks S3. The storage behind it takes 15 seconds to start again."""
+        folder, ports = self._folder, self._ports
+        self._gateway = self._weed(
+            "s3",
+            *(f"-port={self.port}", f"-port.grpc={ports['s3.port.grpc']}", "-port.iceberg=0"),
+            f"-filer=127.0.0.1:{ports['filer.port']}.{ports['filer.port.grpc']}",
+            *(f"-config={folder}/users.json", f"-localSocket={folder}/s3.sock"),
+        )
 
     def wait_until_ready(self):
+        """Once it has a volume, it holds writes back until it has been up for 15 seconds."""
         use(self.port)
         deadline = time.monotonic() + 120
         while True:
@@ -81,15 +80,28 @@ class Server:
                 client = s3fs.S3FileSystem(skip_instance_cache=True)
                 with contextlib.suppress(FileExistsError):
                     client.mkdir(BUCKET)
-                return client.pipe_file(f"{BUCKET}/ready", b"x" * 2000)
+                for name in ("first", "second"):
+                    client.pipe_file(f"{BUCKET}/{name}", b"x" * 2000)
+                return
             except Exception as error:
-                if time.monotonic() > deadline or self._process.poll() is not None:
+                has_ended = any(one.poll() is not None for one in (self._gateway, self._storage))
+                if time.monotonic() > deadline or has_ended:
                     raise RuntimeError((self._folder / "log").read_text()[-3000:]) from error
                 time.sleep(0.2)
 
     def kill(self):
-        self._process.kill()
-        self._process.wait()
+        self._gateway.kill()
+        self._gateway.wait()
+
+    def close(self):
+        self.kill()
+        self._storage.kill()
+        self._storage.wait()
+
+    def _weed(self, *words):
+        with open(self._folder / "log", "a") as log:
+            command = ["weed", *words, "-ip.bind=127.0.0.1"]
+            return subprocess.Popen(command, cwd=self._folder, stderr=log, stdout=log)
 
 
 class Relay:

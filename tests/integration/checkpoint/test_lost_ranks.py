@@ -1,8 +1,14 @@
 """A rank is killed at each point of a step. The resumed run has the unbroken run's bits."""
 
-import pytest
+import signal
 
-from tests.checkpoint.losing import LOST_IN, STEPS, Script, assert_resumes, lose
+import pytest
+import torch
+
+from tests.checkpoint.losing import LOST_IN, STEPS, Script, assert_resumes, dying, lose
+from tests.group.jobs import job
+from tests.harness import run
+from tests.test_runner import Regression, fitted, log, saved, settings
 
 BEFORE = LOST_IN - 1
 SAVED = {
@@ -84,16 +90,17 @@ def test_a_loop_that_fetches_ahead_is_not_saved(tmp_path):
     assert not list((tmp_path / "run").glob("step-*"))
 
 
-# Rank 2 gets the failure before its update, while rank 0 finishes the step.
-HELD_BACK = """
+# Rank 2 gets the failure between the step's last collective and its update. Rank 0 finishes it.
+HELD_BACK = f"""
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
     from tests.launching.commands import wait_until
-    recorder, dies = paceline.group.comm_of(world).recorder, at
-    def at(point, index, checkpoints):
-        if (world.rank, point, index) == (2, "backward 0", 5):
+    recorder, updates = paceline.group.comm_of(world).recorder, iter(range({STEPS}))
+    def hold_back(*_):
+        if (world.rank, next(updates)) == (2, {LOST_IN}):
             (folder / "2.came").touch()
             wait_until(lambda: recorder.failure, 60)
             recorder.check()
-        dies(point, index, checkpoints)
+    register_optimizer_step_pre_hook(hold_back)
 """
 
 
@@ -127,3 +134,41 @@ def test_a_step_whose_failure_the_script_caught_is_not_saved(tmp_path):
     output = lose(tmp_path, script, "loss 0", more=catching)
     assert "notes['average'] has changed" in output, output
     assert_resumes(tmp_path, script, 1)
+
+
+class Losing(Regression):
+    """Rank 1 dies at that point of that step."""
+
+    def __init__(self, settings, point=None, index=None):
+        super().__init__(settings, noisy=True)
+        self._at = dying(self.world, settings.folder.parent, (1,), point, index)
+
+    def train_step(self, step):
+        self._at("training", step.index, self._checkpoints)
+        return super().train_step(step)
+
+    def evaluate(self):
+        self._at("evaluating", self._steps.state_dict()["index"] - 1, self._checkpoints)
+        return super().evaluate()
+
+
+@pytest.mark.parametrize(
+    ("point", "index", "step"), [("training", 4, 3), ("evaluating", 2, 2), ("evaluating", 5, 5)]
+)
+def test_a_runner_loses_neither_a_step_nor_an_evaluation(tmp_path, point, index, step):
+    options = {"epochs": 2, "save_every": 9, "log_every": 9, "best": "loss", "bitwise": True}
+    chosen = settings(tmp_path / "run", **options, save_on_failure=True)
+    source = f"""
+        from {__name__} import Losing, settings
+        chosen = settings({str(chosen.folder)!r}, **{options}, save_on_failure=True)
+        Losing(chosen, {point!r}, {index}).fit()
+    """
+    with job(2, tmp_path, source) as (survivor, victim):
+        victim.finish(-signal.SIGKILL)
+        assert f"saved step {step} to" in survivor.finish(1)
+    unbroken = settings(tmp_path / "unbroken", **options)
+    expected, found = (run(1, fitted, Losing, one)[0] for one in (unbroken, chosen))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    scores = [[line["eval/loss"] for line in log(one.folder)] for one in (unbroken, chosen)]
+    assert scores[0] == scores[1]
+    assert saved(chosen.folder / "best") == saved(unbroken.folder / "best")

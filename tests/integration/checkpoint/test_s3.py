@@ -14,6 +14,7 @@ import paceline
 from paceline import Checkpoints, urls
 from paceline.urls import Url
 from tests.checkpoint import states
+from tests.checkpoint.losing import LOST_IN, Script, assert_resumes, lose
 from tests.checkpoint.test_export import export
 from tests.checkpoint.test_stores import *  # noqa: F403
 from tests.checkpoint.test_stores import file_of, flip, held, loaded
@@ -35,7 +36,7 @@ def server(tmp_path_factory):
             server.wait_until_ready()
             yield server
         finally:
-            server.kill()
+            server.close()
 
 
 @pytest.fixture
@@ -216,6 +217,14 @@ def test_kills_during_uploads_lose_only_that_save(alone, root, relay, tmp_path):
     assert whole_step(alone, root) == 3
     assert [name.partition(".")[0] for name in held(root)] == ["step-00000003"]
     assert [one.read_bytes() for one in root.glob(".paceline.lease/*")] == [b"released\n"]
+
+
+def test_the_survivors_of_a_lost_rank_save_to_the_store(root, server, tmp_path):
+    script, variables = Script(url=root.text, saves=(1,)), s3.variables(server.port)
+    output = lose(tmp_path, script, "loss 0", **variables)
+    assert f"saved step {LOST_IN - 1} to {root}" in output, output
+    run(1, lambda world, port: s3.use(port), server.port)
+    assert_resumes(tmp_path, script, LOST_IN - 1)
 
 
 def test_a_server_that_goes_away_fails_a_save_and_one_that_returns_does_not(
