@@ -29,7 +29,7 @@ lint: $(VENV)/dev.installed
 	$(BIN)/lint-imports
 
 # Needs Open MPI's mpirun and micromamba, and downloads a few small models.
-test-integration: $(VENV)/dev.installed bytecode $(SERVERS)/bin/weed
+test-integration: $(VENV)/dev.installed bytecode $(SERVERS)/installed
 	$(PYTEST) tests/integration
 
 # On the simulated accelerator in tests/simulated. Building it needs a C++ compiler.
@@ -52,7 +52,7 @@ test-oldest:
 	$(ON_SIMULATED) .venv-oldest/bin/python -m tests.accelerator.report
 
 # The whole suite on the newest torch, with torchvision. It takes about 7 GB.
-test-latest:
+test-latest: $(SERVERS)/installed
 	$(MAKE) VENV=.venv-latest PINS=constraints-latest.txt .venv-latest/latest.installed
 	PATH="$(abspath .venv-latest/bin):$$PATH" .venv-latest/bin/pytest -q --ignore tests/simulated
 
@@ -66,9 +66,11 @@ simulated-device:
 bytecode: | $(BIN)/python
 	$(BIN)/python -m compileall -q src
 
-# The S3 server of the integration tests.
-$(SERVERS)/bin/weed:
-	micromamba create -q -y -p $(SERVERS) -c conda-forge seaweedfs=4.18
+# The integration tests' S3 server and etcd.
+$(SERVERS)/installed:
+	rm -rf $(SERVERS)
+	micromamba create -q -y -p $(SERVERS) -c conda-forge seaweedfs=4.18 etcd=3.4
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -39,8 +39,6 @@ def hosts(tmp_path):
 @pytest.fixture
 def etcd(tmp_path):
     """Its command, with the port of its clients in `port`."""
-    if not shutil.which("etcd"):
-        pytest.skip("it needs etcd")
     port = free_port()
     clients, peers = (f"http://127.0.0.1:{one}" for one in (port, free_port()))
     flags = [f"--{name}-client-urls={clients}" for name in ("listen", "advertise")]
