@@ -20,7 +20,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from fsdp_memory import Rise
+from fsdp_memory import Rise, return_freed_memory
 
 import paceline
 
@@ -71,6 +71,7 @@ def measured(flags):
     sys.path.insert(0, str(SCRIPT.parent))
     from large_model import Settings, train
 
+    return_freed_memory()
     world = paceline.init(device="cpu", backend="gloo")
     list(train(world, paceline.config.parse(Settings, [*flags, "--steps", "1"])))  # Loads the code.
     gc.collect()
@@ -99,11 +100,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--processes", type=int, nargs="+", default=[2, 4], choices=LAYOUTS)
     parser.add_argument("--length", type=int, default=1024)
+    parser.add_argument("--only", metavar="FLAGS", help="one layout, as the script's flags")
     options = parser.parse_args()
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     runs = []
     for processes in options.processes:
-        for layout in LAYOUTS[processes]:
+        for layout in [options.only] if options.only else LAYOUTS[processes]:
             runs.append(compare(layout, processes, options.length))
             print(runs[-1], flush=True)
     print(json.dumps(runs))

@@ -80,7 +80,9 @@ class Decoder(nn.Module):
     def features(self, tokens, kept=None):
         hidden = self.dropout(self.embed(tokens) * self.scale)
         places = torch.arange(tokens.shape[1], device=tokens.device)
-        angles = places[:, None] * torch.linspace(0.1, 1, HEAD).to(hidden)
+        angles = places[:, None] * torch.linspace(
+            0.1, 1, HEAD, dtype=hidden.dtype, device=places.device
+        )
         mask = None if kept is None else (places[:, None] >= places) & kept[:, None, None]
         balance = 0
         for block in self.blocks:

@@ -1,6 +1,7 @@
 import ast
 import copy
 import dataclasses
+import functools
 import gc
 import json
 import math
@@ -16,6 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import paceline
 from paceline import Runner, metrics
+from tests.decoder import EXPERTS, Decoder, ragged_batches, scored
 from tests.harness import distributed, run
 
 DATA = torch.randn(23, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
@@ -461,3 +463,29 @@ def test_it_imports_public_names_only():
     ours = [node for node in imports if node.module.startswith("paceline")]
     assert {node.module for node in ours} == {"paceline"}
     assert {alias.name for node in ours for alias in node.names} <= set(dir(paceline))
+
+
+class Language(Runner):
+    def __init__(self, settings, world=None):
+        super().__init__(settings, world)
+        self.net = Decoder(2, experts=4).double()
+        self.sgd = torch.optim.SGD(self.net.parameters(), 0.1, momentum=0.9)
+        self.train_loader = self.eval_loader = ragged_batches()[:3]
+
+    def loss(self, batch):
+        return paceline.Loss(*scored(self.net, batch))
+
+
+def test_its_settings_choose_the_axes_and_a_resumed_run_may_change_them(tmp_path):
+    def fit(world, **changes):
+        runner = Language(settings(tmp_path / str(world is None), **changes))
+        return repr(runner.grid), runner.fit()["loss"]
+
+    experts = {"strategy": paceline.FSDP(expert_plan=EXPERTS)}
+    for epochs, axis in enumerate(["context", "pipeline", "expert"], 1):
+        changes = {f"{axis}_parallel": 2, "epochs": epochs} | (experts if epochs == 3 else {})
+        (grid, loss), _ = run(2, functools.partial(fit, **changes))
+        assert f"{axis}=2" in grid
+    assert loss == pytest.approx(fit(None, epochs=3)[1], abs=1e-10)
+    with pytest.raises(ValueError, match=r"context_parallel=2, but the Runner got a Grid\(data=1"):
+        Language(settings(tmp_path, context_parallel=2), paceline.init().grid())

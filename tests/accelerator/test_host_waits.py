@@ -14,7 +14,9 @@ import paceline
 from paceline import DDP, FSDP
 from paceline.metrics import Max, Mean, Min, Sum, compute
 from tests.accelerator.waits import host_waits
+from tests.decoder import ragged_batches
 from tests.harness import distributed
+from tests.layouts import OnGrid
 from tests.reference import WIDTH, Block, assert_same, seeded, windows
 
 STRATEGIES = {"ddp": DDP(bucket_mb=0.001), "sharded": DDP(shard_optimizer=True), "fsdp": FSDP()}
@@ -249,3 +251,15 @@ def test_updating_a_metric_has_none_and_keeps_no_graph(world):
     assert not waits
     assert compute(world, copy.deepcopy(metrics))  # A tensor with a graph cannot be copied.
     assert compute(world, metrics) == {"Sum": 19.5, "Mean": 19.5 / 16, "Min": 1, "Max": 3}
+
+
+@pytest.mark.parametrize("layout", ["context=2", "pipeline=2"])
+@distributed(2)
+def test_a_split_model_adds_no_wait(world, layout):
+    run = OnGrid(world, layout)
+
+    def work(step):
+        run.engine.backward(run.loss, step)
+        run.engine.step()
+
+    assert waits_in_steady_steps(run.steps(ragged_batches()[:2] * STEADY.stop, 2), work) == []

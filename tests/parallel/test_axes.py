@@ -165,6 +165,25 @@ def test_dropout_is_that_of_one_process(world, layout):
     run.assert_weights(lone.engine.weights())
 
 
+@pytest.mark.parametrize("layout", ["context=2", "expert=2"])
+@distributed(2)
+def test_a_loss_over_the_whole_step(world, layout):
+    def trained(run):
+        def pooled(batch):
+            return run.model.features(batch["tokens"])[0].mean(1)
+
+        def whole(outputs):
+            return (torch.cat(outputs) @ torch.cat(outputs).T).logsumexp(1).mean()
+
+        run.engine.backward(pooled, next(iter(run.steps(per_step=3))), step_loss=whole)
+        run.engine.step()
+        return run.engine.weights()
+
+    run = OnGrid(world, layout)
+    want = trained(OnGrid(world.alone, "tensor=1", build=run.build))
+    assert_same(trained(run), want if world.is_main else {})
+
+
 @pytest.mark.parametrize("layout", ["context=2", "pipeline=2"])
 @distributed(2)
 def test_ranks_that_split_a_model_need_the_same_step(world, layout):

@@ -49,8 +49,8 @@ def test_returning_a_gradient_first_would_deadlock():
 def test_a_middle_stage_passes_on_the_balancing_losses_and_holds_no_embedding(world):
     run = OnGrid(world, "pipeline=3", build=lambda: Decoder(3, experts=4))
     plain = run.assert_trains_plainly()
-    own = [plain.scale, *plain.blocks[world.rank].parameters()]
-    own += [[plain.embed.weight], [], [plain.head.weight, *plain.norm.parameters()]][world.rank]
+    own = [plain.scale, *plain.norm.parameters(), *plain.blocks[world.rank].parameters()]
+    own += [plain.embed.weight] * (world.rank != 1)
     moments = [state["exp_avg"] for state in run.optimizer.state.values()]
     assert held_elements(run.model.parameters()) == held_elements(moments) == held_elements(own)
     assert run.model.head.weight is run.model.embed.weight
@@ -166,7 +166,7 @@ class Summing(torch.optim.SGD):
 @distributed(2)
 def test_what_is_refused_on_every_stage(world):
     grid, model = world.grid(pipeline=2), Decoder(2)
-    model.first = model.blocks[1].norm
+    model.first = nn.Linear(2, 2)
     model._modules = {"first": model.first, "blocks": model.blocks, "last": model.first}
     with pytest.raises(ValueError, match="are one module, which two stages would have to run"):
         paceline.Engine(grid, model, optimizer_of(model))

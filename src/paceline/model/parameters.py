@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from paceline._torch.autograd import Hooks, hooks_of, set_hooks
 from paceline._torch.tensors import take_contents
+from paceline.group.late_checks import user_level
 from paceline.optim.optimizers import SUCCESSOR
 from paceline.tensors.nested import listed, map_tensors
 from paceline.tensors.sharded import fill, is_dtensor
@@ -157,7 +158,7 @@ def _hand_over(model: nn.Module, old: dict[str, _Old]) -> None:
             "so that module keeps the present values. Share the layer, not its parameter, or "
             "give one Engine a model that holds both modules.",
             RuntimeWarning,
-            stacklevel=9,
+            stacklevel=user_level(),
         )
 
 

@@ -6,7 +6,7 @@ axis can see them: in what it returns, or in the outputs that transformers recor
 
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -91,7 +91,9 @@ class LeakCheck:
         self._calls += 1
         if self._calls.bit_count() > 1:  # Calls 1, 2, 4, 8: a steady step pays nothing.
             return call(*args, **kwargs)
-        containers = [one for one in (*args, *kwargs.values()) if isinstance(one, list | dict)]
+        containers = [
+            one for one in (*args, *kwargs.values()) if isinstance(one, list | MutableMapping)
+        ]
         lengths = list(map(len, containers))
         output = call(*args, **kwargs)
         if lengths != list(map(len, containers)):

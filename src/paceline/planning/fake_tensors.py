@@ -11,7 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from paceline._torch.dispatch import GROUPED_MM, DispatchMode, infers_shapes, ranks_of_collective, returns_nothing
+from paceline._torch.dispatch import (
+    GROUPED_MM,
+    DispatchMode,
+    infers_shapes,
+    ranks_of_collective,
+    returns_nothing,
+)
 from paceline._torch.tensors import map_operands, operands_of, storage_id, written_operands
 from paceline.planning.memory import Ledger, is_stored
 from paceline.planning.traffic import Traffic

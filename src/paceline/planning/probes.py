@@ -102,6 +102,7 @@ class _Planning:
             more["strategy"] = dataclasses.replace(strategy, shard_over=max(1, width // tensor))
         init(engine, layout, *args, **more | {"compile": False})
         self._strategies[engine._backend] = strategy
+        engine._input_check._read = True  # A large batch has no values to compare.
 
     def _backward(self, backward: Any, step: TrainStep, /, *args: Any) -> Any:
         with self._making("temporary"):

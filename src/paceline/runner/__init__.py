@@ -15,7 +15,7 @@ import paceline
 from paceline import DDP, Checkpoints, Engine, Group, Loss, Step, Steps, Strategy, metrics, tracking
 
 from .attributes import find_registered, has_state, measures, optimizers_by_model
-from .changes import Changes, checkpoints_root, limits, plain
+from .changes import AXES, Changes, checkpoints_root, limits, plain
 from .history import History, Place, Values
 
 T = TypeVar("T")
@@ -56,6 +56,10 @@ class Runner:
         skip: tuple[str, ...] = ()
         checkpoints_url: str | None = None  # Keep the checkpoints there: s3://bucket/run, say.
         save_on_failure: bool = False  # If a process is lost, the others save the last step.
+        tensor_parallel: int = 1  # These four are the sizes of a grid's axes.
+        context_parallel: int = 1
+        pipeline_parallel: int = 1
+        expert_parallel: int = 1
 
         def __post_init__(self) -> None:
             if re.match(r"\w\w+:/", str(self.folder)):
@@ -89,11 +93,12 @@ class Runner:
         if not isinstance(settings, Runner.Settings):
             raise TypeError(f"settings={settings!r}: expected a paceline.Runner.Settings.")
         self.settings = settings
-        self._layout = world = world or paceline.init()
+        self._layout = world = _layout_of(settings, world or paceline.init())
         # On a grid, processes that split one model get the same batches, which must count once.
         self.world, self._data = (
             (world,) * 2 if isinstance(world, Group) else (world.world, world.data)
         )
+        self.grid = world.grid() if isinstance(world, Group) else world
         paceline.seed(self.world, settings.seed)
         if settings.bitwise:  # Before the subclass builds its model and data.
             set_num_threads(1)
@@ -333,6 +338,17 @@ class Runner:
             self.engines[name] = self.make_engine(models[name], own, stepped)
             self._trained += [(self.engines[name], own)] if own else []
         return state | self.engines
+
+
+def _layout_of(settings: Runner.Settings, given: Group | paceline.Grid) -> Group | paceline.Grid:
+    sizes = {axis: getattr(settings, f"{axis}_parallel") for axis in AXES}
+    asked = {axis: size for axis, size in sizes.items() if size != 1}
+    if isinstance(given, Group):
+        return given.grid(**asked) if asked else given
+    for axis, size in asked.items():
+        if getattr(given, axis).size != size:
+            raise ValueError(f"{axis}_parallel={size!r}, but the Runner got a {given}. Give one.")
+    return given
 
 
 def _weighted(values: Mapping[str, Tensor | Loss], batch: Any) -> dict[str, tuple[Any, Any]]:

@@ -13,12 +13,14 @@ from paceline import Checkpoints, Group, tracking
 
 from .history import History
 
+AXES = ("tensor", "context", "pipeline", "expert")
 _LIMITS = ("epochs", "max_steps")
 _TAKE_EFFECT = (*_LIMITS, "precision", "clip_norm", "bitwise")  # From the saved step on.
 _FREE = (  # These have no part in what the run computes.
     *("folder", "strategy", "compile", "log_every", "evaluate_every", "save_every", "unit", "keep"),
     *("best", "best_is", "patience", "trainable_only", "skip"),
     *("checkpoints_url", "save_on_failure"),
+    *(f"{axis}_parallel" for axis in AXES),
 )
 
 

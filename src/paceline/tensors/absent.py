@@ -55,6 +55,8 @@ class Absent(Tensor):
         is_blank = name.startswith("new_") or name.endswith("_like")
         if is_blank and not isinstance(first, nn.Parameter):
             return op(torch.empty_like(_on_meta(first), device=device), *args[1:], **kwargs)
+        if torch.Tag.nondeterministic_seeded in op.tags:  # Later draws must be the other stage's.
+            op(*map_operands(Absent, lambda one: one.new_ones(one.shape), args), **kwargs)
         args, kwargs = map_operands(Tensor, _on_meta, (args, kwargs))
         try:
             results = op(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))

@@ -25,6 +25,8 @@ MODELS = {
     "mistral": SIZES | {"sliding_window": 4, "attn_implementation": "eager"},
     "gpt2": {"vocab_size": 32, "n_embd": 16, "n_layer": 4, "n_head": 4}
     | dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0),
+    "opt": SIZES | {"ffn_dim": 16, "word_embed_proj_dim": 16, "dropout": 0.0},
+    "gpt_oss": SIZES | MIXED | {"num_local_experts": 4, "head_dim": 4, "sliding_window": 4},
     "mixtral": SIZES | MIXED | {"num_local_experts": 4},
     "qwen3_moe": SIZES | MIXED | {"num_experts": 4, "moe_intermediate_size": 8, "head_dim": 4},
 }
@@ -90,7 +92,7 @@ def assert_plain(world, layout, model, strategy=DDP(), score=scored, limit=LIMIT
 
 
 CASES = [(axis, name) for axis in ("context=2", "pipeline=2") for name in MODELS]
-CASES += [("expert=2", "mixtral"), ("expert=2", "qwen3_moe")]
+CASES += [("expert=2", "mixtral"), ("expert=2", "qwen3_moe"), ("expert=2", "gpt_oss")]
 
 
 @pytest.mark.parametrize(("layout", "name"), CASES)
@@ -200,12 +202,19 @@ def test_an_encoder_and_a_split_head(world):
 @distributed(2)
 def test_what_transformers_models_cannot_do_is_refused(world):
     import peft
+    import transformers
 
     model, batch = built("llama"), texts()[2] | {"input_ids": torch.ones(1, 8, dtype=torch.long)}
     engine = paceline.Engine(world.grid(context=2), model)
     with pytest.raises(ValueError, match="does not fill its key-value cache"):
         tokens = batch["input_ids"]
         engine.backward(lambda _: model(tokens, cache=model(tokens).cache).logits.sum(), [batch])
+    sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 2, "vocab_size": 32}
+    model = transformers.BartForConditionalGeneration(transformers.BartConfig(**sizes, dropout=0))
+    engine = paceline.Engine(world.grid(context=2), model)
+    with pytest.raises(ValueError, match="has a length of its own, 6, as in cross-attention"):
+        pairs = [(tokens, tokens), (tokens[:, :6], tokens)]
+        engine.backward(lambda pair: model(pair[0], labels=pair[1]).loss, pairs)
     config = peft.LoraConfig(target_modules=[], target_parameters=["mlp.experts.down_proj"])
     with pytest.raises(ValueError, match="has a LoRA adapter"):
         paceline.Engine(world.grid(expert=2), peft.get_peft_model(built("mixtral"), config))

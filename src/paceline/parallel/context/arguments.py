@@ -44,6 +44,11 @@ class TokenArguments:
             dim = self._dims.get(key, _token_dim(tensor, *shape[:2]))
             if shape[1] > 1:
                 self._dims[key] = dim
+            if dim is not None and tensor.shape[dim] not in (1, shape[1]):
+                raise ValueError(
+                    f"The context axis cannot split this model: its blocks' {name} has a length "
+                    f"of its own, {tensor.shape[dim]}, as in cross-attention. Use another axis."
+                )
             return tensor if dim is None or tensor.shape[dim] != shape[1] else change(tensor, dim)
 
         names = [*self._names, *map(str, range(len(args)))]

@@ -78,15 +78,13 @@ class Interception:
         self, function: Any, module: Any, query: Tensor, key: Tensor, *rest: Any, **more: Any
     ) -> tuple[Tensor, None]:
         def kernel(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Any:
-            groups = vars(module).get("num_key_value_groups")
-            try:
-                if groups is not None:
-                    module.num_key_value_groups = query.shape[1] // key.shape[1]
+            groups = query.shape[1] // key.shape[1]
+            with (  # Its kernels read these from the module, which has all of the heads.
+                _replacing(vars(module), "num_key_value_groups", groups),
+                _replacing(module._parameters, "sinks", options.get("s_aux")),
+            ):
                 mask = options.pop("attention_mask", None)
                 return function(module, query, key, value, mask, **options)[0].transpose(1, 2)
-            finally:
-                if groups is not None:
-                    module.num_key_value_groups = groups
 
         options = dict(zip(("value", "attention_mask"), rest, strict=False)) | more
         output = self._run(kernel, query, key, options.pop("value"), options)
@@ -137,3 +135,14 @@ def attend_split(
     options = {name: own_heads(name, option) for name, option in options.items()}
     output = kernel(by_heads(query), by_heads(key), by_heads(value), options)
     return swap(comm, "attention's output", output.split(span.sizes, 2), 1, shares)
+
+
+@contextlib.contextmanager
+def _replacing(values: dict[str, Any], key: str, value: Any) -> Iterator[None]:
+    """Only where it has that key."""
+    earlier = {key: values[key]} if key in values else {}
+    values.update(dict.fromkeys(earlier, value))
+    try:
+        yield
+    finally:
+        values.update(earlier)

@@ -59,7 +59,7 @@ class SplitBlock:
         if not self._may_split(cache):
             return self._whole(call, args, kwargs)
         given = _without(cache, args, kwargs)
-        if torch.is_grad_enabled() not in self._probed and not in_backward():
+        if torch.is_grad_enabled() not in self._probed:
             if fault := self._probe.fault(call, given):
                 raise Unsplittable(self._comm.size, self._name, fault)
             self._probed.add(torch.is_grad_enabled())
@@ -71,6 +71,8 @@ class SplitBlock:
 
     def _may_split(self, cache: Any) -> bool:
         """Generation needs all tokens in its cache, and only transformers' can be recognised."""
+        if in_backward() and True not in self._probed:  # A reentrant checkpoint's second run.
+            return False
         if torch.is_grad_enabled():
             return cache is None or not cache.get_seq_length()
         return cache is None and type(self._block).__module__.startswith("transformers.")

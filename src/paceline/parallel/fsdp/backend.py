@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from paceline._torch.tensors import local
+from paceline.group.late_checks import user_level
 from paceline.model.parameters import rebinding
 from paceline.model.placement import MESSAGE_BYTES, broadcast_weights
 from paceline.model.precision import COMPUTE_DTYPES
@@ -188,5 +189,5 @@ def _warn_of_quantized_state(setup: Setup) -> None:
                 f"{kind.__name__} quantizes each shard's state by itself, so its rounding depends "
                 "on the number of processes. Use DDP, or an optimizer with unquantized state.",
                 RuntimeWarning,
-                stacklevel=7,
+                stacklevel=user_level(),
             )

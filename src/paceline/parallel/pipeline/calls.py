@@ -1,6 +1,7 @@
 """The calls of a model's parts on one stage: its own are run, and the others' are replayed."""
 
 import functools
+import itertools
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -179,11 +180,20 @@ class Calls:
                 "Run it in engine.predict, or under torch.no_grad()."
             )
         comm, cache = self._comm, cache_in(args, kwargs)
+        cache = getattr(cache, "self_attention_cache", cache)
+        if not all(hasattr(layer, "update") for layer in getattr(cache, "layers", ())):
+            raise ValueError(
+                f"{self._stages.axis} cannot follow a cache of recurrent states from stage to "
+                "stage. Pass use_cache=False."
+            )
         what = f"the output of {part.name}"
         if part.stage == self._stages.own:
             before = _cached_tokens(cache)
             record = self._run(part, call, args, kwargs)
-            grown = [now - then for now, then in zip(_cached_tokens(cache), before, strict=False)]
+            grown = [
+                now - then
+                for now, then in itertools.zip_longest(_cached_tokens(cache), before, fillvalue=0)
+            ]
             broadcast(comm, what, Message.of((record, grown)), part.stage)
             return record.output
         record, grown = broadcast(comm, what, None, part.stage).value(self._device)

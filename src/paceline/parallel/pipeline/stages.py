@@ -31,7 +31,8 @@ class Part(NamedTuple):
 class Stages:
     """A module goes with the block that is defined before it, or else to the first stage.
 
-    A parameter of a module around the blocks, such as a class token, is on every stage.
+    Every stage has the norms outside the blocks, and the parameters of the modules around them,
+    such as a class token.
 
     Attributes:
         holders: for each of the model's parameters, in order, the stages that hold it.
@@ -146,8 +147,14 @@ def _parts_below(
         name, is_called = prefix + key, type(child).forward is not nn.Module.forward
         if any(block.startswith(f"{name}.") for block in blocks) or not is_called:
             yield from _parts_below(child, f"{name}.", blocks)
-        elif name in blocks or count_weights(child):
+        elif name in blocks or _is_worth_a_stage(child):
             yield name, child
+
+
+def _is_worth_a_stage(module: nn.Module) -> bool:
+    """Norms are small, and many models define theirs far from where they run."""
+    has_state = count_weights(module) and any(True for _ in module.buffers())
+    return bool(has_state) or any(parameter.dim() > 1 for parameter in module.parameters())
 
 
 def _assigned(
