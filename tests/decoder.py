@@ -1,7 +1,7 @@
 """A small language model with all that the axes must split, in plain PyTorch.
 
-It has rotary positions, grouped heads, a padding mask, tied embeddings, and if asked for, dropout and
-a mixture of experts whose blocks also return a balancing loss.
+It has rotary positions, grouped heads, a padding mask, tied embeddings, and if asked for, dropout
+and a mixture of experts whose blocks also return a balancing loss.
 """
 
 import torch

@@ -1,6 +1,5 @@
 """A back end may bring a schedule of its own."""
 
-
 import pytest
 import torch
 

@@ -7,6 +7,7 @@ from torch import nn
 
 import paceline
 from paceline.parallel.pipeline.schedule import one_f_one_b
+from paceline.tensors.device import to_device
 from tests.decoder import Decoder, ragged_batches, scored
 from tests.harness import attempt, distributed
 from tests.layouts import OnGrid, held_elements, optimizer_of, plainly, saved_bytes
@@ -115,8 +116,8 @@ def test_a_write_reaches_its_stage_and_a_sum_over_the_stages_is_refused(world):
             use()
     with pytest.raises(TypeError, match="cannot be copied"):
         copy.deepcopy(run.model)
-    with pytest.raises(RuntimeError, match="Run it in engine.predict, or under torch.no_grad"):
-        scored(run.model, paceline.tensors.device.to_device(ragged_batches()[0], world.device))
+    with pytest.raises(RuntimeError, match=r"Run it in engine\.predict, or under torch\.no_grad"):
+        scored(run.model, to_device(ragged_batches()[0], world.device))
     with pytest.raises(ValueError, match="step_loss needs all of a step's outputs"):
         run.engine.backward(run.loss, ragged_batches()[:2], step_loss=sum)
     with pytest.raises(ValueError, match="is sharded already"):

@@ -94,7 +94,9 @@ class Comparison:
         if ours.total != theirs[0].total:
             what = f"its number of batches is {self.both(ours.total, theirs[0].total)}"
             return Parting(where, what, causes.OWN_READING if reads_own else causes.STEP_SIZE)
-        if (position := _first_other(ours.batches, _joined(theirs))) is None:
+        if (
+            position := _first_other(_joined(self._few.find(Loaded, ours.key)), _joined(theirs))
+        ) is None:
             return None
         generators = self._few.find(Loader, ours.loader)[0].generators
         cause = causes.OWN_READING if reads_own else causes.of_loading(generators)
@@ -104,6 +106,7 @@ class Comparison:
     def _call(self, ours: Call, theirs: Sequence[Call]) -> Parting | None:
         self._first_calls.setdefault(ours.engine, ours)
         where, batches = _where(ours), _joined(theirs)
+        own = _joined(self._few.find(Call, ours.key))
         drew = any(call.drew for call in (ours, *theirs))
         if ours.updates != theirs[0].updates:
             what = f"the number of updates so far is {self.both(ours.updates, theirs[0].updates)}"
@@ -111,8 +114,8 @@ class Comparison:
         if ours.total != theirs[0].total:
             what = f"its number of batches is {self.both(ours.total, theirs[0].total)}"
             return Parting(where, what, causes.SLICED_LIST if ours.is_list else causes.STEP_SIZE)
-        if (position := _first_other(ours.batches, batches)) is not None:
-            if sorted(ours.batches.values()) == sorted(batches.values()):
+        if (position := _first_other(own, batches)) is not None:
+            if sorted(own.values()) == sorted(batches.values()):
                 what = f"batch {position} is another of the step's, since their order differs"
                 return Parting(where, what, causes.SLICED_LIST)
             has_steps = bool(self._few.all(Loaded))

@@ -255,7 +255,7 @@ class _Training:
         return result
 
     def _forward(self, forward: Any, microbatch: Microbatch) -> None:
-        if microbatch.context.is_idle:
+        if microbatch.context.is_idle or not microbatch._step.backend.computes_loss:
             forward(microbatch)
             return
         function, data = microbatch._local.loss_fn, microbatch._step.data

@@ -167,17 +167,25 @@ class Trace:
         self.processes = processes
         self.threads = threads  # As each process began.
         by_rank = [list(_read(folder / f"{rank}.records")) for rank in range(processes)]
-        self.timeline = by_rank[0]
         self._found: dict[tuple[type, Hashable], list[Record]] = {}
         for record in (record for records in by_rank for record in records):
             self._found.setdefault((type(record), record.key), []).append(record)
+        # On a grid, the main process may not see every batch's loss, or any.
+        losses: dict[Hashable, list[Forward]] = {}
+        for first, *_ in self._found.values():
+            if isinstance(first, Forward):
+                losses.setdefault(first.call, []).append(first)
+        self.timeline: list[Record] = []
+        for record in (one for one in by_rank[0] if not isinstance(one, Forward)):
+            found = losses.get(record.key, []) if isinstance(record, Call) else []
+            self.timeline += [record, *sorted(found, key=lambda one: one.position)]
 
     def find(self, kind: type[R], key: Hashable) -> list[R]:
         """By rank."""
         return self._found.get((kind, key), [])  # type: ignore[return-value]
 
     def all(self, kind: type[R]) -> list[R]:
-        """The main process's."""
+        """The main process's, and each batch's `Forward`."""
         return [record for record in self.timeline if isinstance(record, kind)]
 
 

@@ -11,6 +11,7 @@ from paceline._torch.compile import plain_key
 from paceline.data.checks import fingerprint_batch
 from paceline.model.replicas import is_plain
 from paceline.parallel.backend import Backend
+from paceline.tensors.absent import is_absent
 from paceline.tensors.sharded import is_dtensor
 from paceline.verification.records import Summaries, Summary
 
@@ -55,12 +56,17 @@ class Snapshots:
         backend = self._backend
         mine = {plain_key(name): one.grad for name, one in backend.model.named_parameters()}
         sharded = {name for name, gradient in mine.items() if is_dtensor(gradient)}
-        on_all = set.intersection(*backend.axes.world.all_gather("paceline verify", sharded))
-        return {
+        found = backend.axes.world.all_gather("paceline verify", sharded)
+        width = len(found) // backend.axes.pipeline.size
+        on_all = set.intersection(*found[backend.axes.pipeline.rank * width :][:width])
+        held = {
             name: _summary(backend.state.whole(gradient))
             for name, gradient in mine.items()
-            if gradient is not None and (name in on_all or name not in sharded)
+            if gradient is not None and not is_absent(gradient)
+            if name in on_all or name not in sharded
         }
+        by_stage = backend.axes.pipeline.all_gather("paceline verify", held)
+        return {name: summary for some in by_stage for name, summary in some.items()}
 
     def settings(self) -> dict[str, str]:
         """Not `fused` and the like, which Paceline sets."""

@@ -116,6 +116,28 @@ def test_a_grid_is_compared_along_its_data_axis(tmp_path):
     assert "such as -n 4" in verify(tmp_path, "grid", status=3, options=["--steps", 1])
 
 
+ON_AN_AXIS = """
+import sys, torch, paceline
+from tests.layouts import OnGrid
+
+run, own = OnGrid(paceline.init(), sys.argv[1], paceline.FSDP), torch.Generator().manual_seed(0)
+noise = lambda: torch.rand((), generator=own) if "generator" in sys.argv else 1
+run.train(loss=lambda batch: run.loss(batch | {"factor": noise()}))
+"""
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "verdict"),
+    [("expert=2", 0, "agree to a tolerance"), ("pipeline=2 generator", 1, "the loss of batch 1")],
+)
+def test_other_axes_are_compared_too(tmp_path, monkeypatch, words, status, verdict):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[3]))
+    script, options = write(tmp_path / "axis.py", ON_AN_AXIS), ["-n", 4, "--steps", 1]
+    assert verdict in verify(
+        tmp_path, *words.split(), status=status, options=options, script=script
+    )
+
+
 @pytest.mark.skipif(usable_cores() < 2, reason="it needs two threads")
 def test_a_bitwise_script_must_keep_its_bits_with_pythons_threads(tmp_path):
     output = verify(tmp_path, "early sum", "bitwise", status=1)
