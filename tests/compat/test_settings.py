@@ -24,7 +24,7 @@ def test_settings_that_cannot_take_effect_raise_at_once(world):
         ({"log_with": "tensorboard"}, ValueError, "Pass project_dir"),
         ({"log_with": "aimm"}, ValueError, "register_tracker_class"),
         ({"megatron_lm_plugin": object()}, TypeError, "pass a MegatronLMPlugin"),
-        ({"parallelism_config": compat.ParallelismConfig(cp_size=2)}, NotImplementedError, "cp_"),
+        ({"parallelism_config": compat.ParallelismConfig(cp_size=2)}, ValueError, "cp_size=2 must"),
         ({"parallelism_config": compat.ParallelismConfig(tp_size=2)}, ValueError, "which is 1"),
     ]:
         with pytest.raises(kind, match=words):

@@ -115,7 +115,7 @@ class AcceleratedScheduler:
     """It steps once for each process, since the script counted batches before sharding them."""
 
     _is_accelerate_prepared = True
-    steps_per_update: int | None = None  # Under `exact`, which finds out how the script counted.
+    steps_per_update: int | None = None  # Where `Schedules` has found how the script counted.
 
     def __init__(
         self,

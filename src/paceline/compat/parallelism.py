@@ -4,11 +4,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from paceline._torch.distributed import name_flattened
-from paceline.compat.shim.unsupported import refusal
 from paceline.compat.utils import environment
 
 _PREFIX = "PARALLELISM_CONFIG_"
 _AXES = ("dp_replicate", "dp_shard", "cp", "sp", "tp")  # From the outermost.
+_SP_SWITCHES = {
+    "sp_seq_length_is_variable": True,
+    "sp_allow_recurrent_layers": False,
+    "sp_disable_in_eval": True,
+}
 
 
 @dataclass
@@ -30,8 +34,28 @@ class TorchContextParallelConfig:
 
 
 @dataclass
+class DeepSpeedSequenceParallelConfig:
+    """It changes nothing: the context axis takes any length, and the model's own attention."""
+
+    sp_seq_length: int | None = None
+    sp_seq_length_is_variable: bool | None = None
+    sp_attn_implementation: str | None = None
+    sp_allow_recurrent_layers: bool | None = None
+    sp_disable_in_eval: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.sp_seq_length is None:
+            self.sp_seq_length = environment.whole_number(f"{_PREFIX}SP_SEQ_LENGTH")
+        if self.sp_attn_implementation is None:
+            self.sp_attn_implementation = environment.text(f"{_PREFIX}SP_ATTN_IMPLEMENTATION")
+        for name, usual in _SP_SWITCHES.items():
+            if getattr(self, name) is None:
+                setattr(self, name, environment.flag(_PREFIX + name.upper(), usual))
+
+
+@dataclass
 class ParallelismConfig:
-    """Neighbouring ranks share the tensor axis. The sizes of `cp` and `sp` must stay 1."""
+    """Neighbouring ranks share the tensor axis. `cp` and `sp` both name the context axis."""
 
     dp_replicate_size: int | None = None
     dp_shard_size: int | None = None
@@ -54,23 +78,30 @@ class ParallelismConfig:
             if size < 1:
                 raise ValueError(f"{name}={size}: a size is at least 1.")
             setattr(self, name, size)
-        self.cp_backend = self.cp_backend or "torch"
-        self.sp_backend = self.sp_backend or "deepspeed"
+        for name, only in ("cp_backend", "torch"), ("sp_backend", "deepspeed"):
+            given = getattr(self, name) or environment.text(_PREFIX + name.upper()) or only
+            if given != only:
+                raise ValueError(f"{name}={given!r}: use {only!r}, or leave it out.")
+            setattr(self, name, given)
         if self.tp_enabled and self.tp_handler is None:
             self.tp_handler = TorchTensorParallelConfig()
         if self.cp_enabled and self.cp_handler is None:
             self.cp_handler = TorchContextParallelConfig()
+        if self.sp_enabled and self.sp_handler is None:
+            self.sp_handler = DeepSpeedSequenceParallelConfig()
 
     def check(self, processes: int) -> None:
         """Called by the `Accelerator`, since Trainer changes the sizes after building this."""
-        for name in ("cp_size", "sp_size"):
-            if getattr(self, name) > 1:
-                raise refusal(f"ParallelismConfig({name}={getattr(self, name)})", "Leave it at 1.")
-        if self.total_size != processes:
+        if self.cp_enabled and self.sp_enabled:
             raise ValueError(
-                f"dp_replicate_size={self.dp_replicate_size} times dp_shard_size="
-                f"{self.dp_shard_size} times tp_size={self.tp_size} must be the number of "
-                f"processes, which is {processes}."
+                f"cp_size={self.cp_size} and sp_size={self.sp_size} both split the sequence. "
+                "Keep one."
+            )
+        if self.total_size != processes:
+            axes = ["dp_replicate", "dp_shard", *self.non_dp_dim_names]
+            sizes = (f"{axis}_size={getattr(self, f'{axis}_size')}" for axis in axes)
+            raise ValueError(
+                f"{' times '.join(sizes)} must be the number of processes, which is {processes}."
             )
 
     def build_device_mesh(self, device_type: str) -> Any:
@@ -110,8 +141,12 @@ class ParallelismConfig:
         return (self.dp_replicate_size or 1) * (self.dp_shard_size or 1)
 
     @property
+    def _context_size(self) -> int:
+        return (self.cp_size or 1) * (self.sp_size or 1)
+
+    @property
     def non_data_parallel_size(self) -> int:
-        return (self.tp_size or 1) * (self.cp_size or 1) * (self.sp_size or 1)
+        return (self.tp_size or 1) * self._context_size
 
     @property
     def total_size(self) -> int:

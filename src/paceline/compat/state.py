@@ -187,10 +187,15 @@ class AcceleratorState(PartialState):
 
     def _lay_out(self, config: ParallelismConfig) -> None:
         config.check(self.num_processes)
-        if config.tp_enabled:
+        if config.non_data_parallel_size > 1:
             others = {"DeepSpeed": self.deepspeed_plugins, "Megatron": self.megatron_lm_plugin}
-            _refuse_several(tp_size=config, **others)
-            self.grid = loops.world().grid(tensor=config.tp_size or 1)
+            if config.sp_enabled and self.deepspeed_plugins is not None:
+                raise refusal(
+                    f"sp_size={config.sp_size} under DeepSpeed",
+                    "Turn DeepSpeed off and keep sp_size: it runs under FSDP or DDP.",
+                )
+            _refuse_several(**{f"{config.non_dp_dim_names[0]}_size": config}, **others)
+            self.grid = loops.world().grid(tensor=config.tp_size or 1, context=config._context_size)
         if config.total_size > 1:
             with loops.together().tracked("the building of the device mesh"):
                 self.device_mesh = config.get_device_mesh(self.device.type)
@@ -199,6 +204,11 @@ class AcceleratorState(PartialState):
     def data_size(self) -> int:
         """How many of the processes get different batches."""
         return self.num_processes if self.grid is None else self.grid.data.size
+
+    @property
+    def context_size(self) -> int:
+        """How many of the processes split each sequence."""
+        return 1 if self.grid is None else self.grid.context.size
 
     def _adopt_deepspeed(self) -> None:
         connect_deepspeed(comm_of(loops.world()))  # Before transformers loads a model through it.
@@ -252,6 +262,12 @@ def _refuse_several(**given: Any) -> None:
 def is_initialized() -> bool:
     """Whether there is an `Accelerator` for `AcceleratorState()` to show."""
     return bool(AcceleratorState._shared_state)
+
+
+def rank_without_context() -> int:
+    """This process's rank in the same job without a context axis. It is for seeds."""
+    grid: Grid | None = AcceleratorState._shared_state.get("grid")
+    return grid.data.rank * grid.tensor.size + grid.tensor.rank if grid else loops.world().rank
 
 
 def get_active_deepspeed_plugin(state: AcceleratorState) -> DeepSpeedPlugin:

@@ -1,10 +1,11 @@
 """transformers' Trainer, which reads a whole step's batches ahead and weighs their losses itself.
 
-Where a rank gets a dummy batch, the trainer has to be told. The methods are wrapped on the one
-trainer that built the `Accelerator`, so that those of its subclasses are covered too.
+The trainer has to be told where a rank gets a dummy batch, or the same batch as others. The methods
+are wrapped on the one trainer that built the `Accelerator`, so that its subclasses' are covered.
 """
 
 import contextlib
+import copy
 import functools
 import sys
 import warnings
@@ -20,7 +21,9 @@ from paceline.compat.backends.fsdp_plugin import FullyShardedDataParallelPlugin
 from paceline.compat.backends.models import is_split
 from paceline.compat.data import loops
 from paceline.compat.exact.steps import ExactSteps
-from paceline.compat.state import AcceleratorState
+from paceline.compat.shim.finder import is_exact
+from paceline.compat.shim.unsupported import refusal
+from paceline.compat.state import AcceleratorState, rank_without_context
 from paceline.compat.utils import operations
 
 # TRL's trainers whose loss gathers only to pool figures. Alone, each would pool one batch.
@@ -40,14 +43,72 @@ def building_trainer(frame: FrameType | None) -> Any:
 def save_all_shards(trainer: Any, state: AcceleratorState) -> None:
     """On a tensor axis. Unless it sees FSDP, a trainer saves the main process's part alone."""
     config = state.parallelism_config
-    is_ours = config is not None and not config.dp_shard_enabled and not is_split(trainer.model)
-    if is_ours and state.fsdp_plugin is None:  # It shards over one process, and so nothing.
+    is_ours = config is not None and config.tp_enabled and not config.dp_shard_enabled
+    if is_ours and not is_split(trainer.model) and state.fsdp_plugin is None:
+        # It shards over a context axis at most.
         state.fsdp_plugin = FullyShardedDataParallelPlugin(2, state_dict_type="FULL_STATE_DICT")
 
 
 def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
     original = getattr(owner, name)
     setattr(owner, name, functools.wraps(original)(functools.partial(around, original)))
+
+
+class WholeBatches:
+    """A trainer expects each rank of a context axis to have a part of the batch and of the loss.
+
+    Here each has all of both, as on a tensor axis, so the trainer is told that instead.
+
+    Attributes:
+        config: what its `Accelerator` is to show, which has no `cp_size` or `sp_size`.
+    """
+
+    def __init__(self, trainer: Any, state: AcceleratorState) -> None:
+        self._trainer, self._context = trainer, state.context_size
+        self._width = state.num_processes // state.data_size
+        self.config = None
+        if self._context > 1:
+            self.config = config = copy.copy(state.parallelism_config)
+            vars(config).update(cp_size=1, sp_size=1, device_mesh=state.device_mesh)
+        if "_get_num_items_in_batch" in vars(trainer):  # It has built an Accelerator before.
+            return
+        if self._context > 1 or is_exact():
+            _wrap(trainer, "_get_num_items_in_batch", self._get_num_items_in_batch)
+        if self._context == 1:
+            return
+        if getattr(trainer.args, "train_sampling_strategy", None) == "batch_rebalance":
+            raise refusal(
+                "train_sampling_strategy='batch_rebalance' with cp_size or sp_size",
+                "It gives each process other batches. Use 'group_by_length'.",
+            )
+        _wrap(trainer, "get_tp_size", lambda _: self._width)
+        _wrap(trainer, "floating_point_ops", self._floating_point_ops)
+        _wrap(trainer, "_track_num_input_tokens", self._track_num_input_tokens)
+        _wrap(trainer, "_get_dataloader", self._get_dataloader)
+
+    def _get_num_items_in_batch(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """The trainer divides by the ranks that share a batch even if it has not summed theirs."""
+        count = original(*args, **kwargs)
+        if count is None or self._trainer.args.average_tokens_across_devices:
+            return count
+        return count * (self._width if is_exact() else self._context)
+
+    def _floating_point_ops(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(*args, **kwargs) / self._context
+
+    def _track_num_input_tokens(self, original: Any, *args: Any, **kwargs: Any) -> None:
+        state = self._trainer.state
+        earlier = state.num_input_tokens_seen
+        original(*args, **kwargs)
+        added = state.num_input_tokens_seen - earlier
+        state.num_input_tokens_seen = earlier + added // self._context
+
+    def _get_dataloader(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """Its workers are seeded by rank, and a collator may draw."""
+        loader = original(*args, **kwargs)
+        if "rank" in (seeding := getattr(loader.worker_init_fn, "keywords", {})):
+            seeding["rank"] = rank_without_context()
+        return loader
 
 
 class TrainerSteps:
@@ -163,7 +224,8 @@ class TrainerSteps:
             own, trainer._metrics = trainer._metrics, noted
         added = getattr(trainer, _TOKENS, 0) - tokens
         shares = operations.collect("the trainer's figures", (own, added))
-        setattr(trainer, _TOKENS, tokens := tokens + sum(added for _, added in shares))
+        tokens += sum(added for _, added in shares) // accelerator.state.context_size
+        setattr(trainer, _TOKENS, tokens)
         for found, _ in shares[:: loops.world().size // accelerator.state.data_size]:
             for mode, figures in found.items():
                 for name, values in figures.items():

@@ -16,6 +16,7 @@ from paceline.compat.backends.reduction import Reduction
 from paceline.compat.constants import DistributedType
 from paceline.compat.data import loops
 from paceline.compat.data.loaders import DataLoaderShard
+from paceline.compat.exact.schedules import Schedules
 from paceline.compat.exact.steps import ExactSteps
 from paceline.compat.optimizers import AcceleratedOptimizer, AcceleratedScheduler
 from paceline.compat.parallelism import ParallelismConfig
@@ -36,7 +37,7 @@ from paceline.compat.settings import (
 from paceline.compat.shim.finder import is_exact
 from paceline.compat.shim.unsupported import refusal
 from paceline.compat.state import AcceleratorState, GradientState
-from paceline.compat.trainers import TrainerSteps, building_trainer, save_all_shards
+from paceline.compat.trainers import TrainerSteps, WholeBatches, building_trainer, save_all_shards
 from paceline.compat.utils import environment
 from paceline.compat.utils.memory import release_memory
 from paceline.group import comm_of
@@ -120,7 +121,7 @@ class Core(Processes):
             scaling = _handler(handlers, GradScalerKwargs).to_kwargs()
             if is_exact():  # Each process's loss weighs that much more, and would overflow sooner.
                 first = scaling.get("init_scale", GradScalerKwargs.init_scale)
-                scaling["init_scale"] = first / self.state.data_size
+                scaling["init_scale"] = first / (self.state.data_size * self.state.context_size)
             self.scaler = torch.amp.GradScaler(self.device.type, **scaling)
         self.trackers: list[trackers.GeneralTracker] = []
         self._trigger = False
@@ -131,9 +132,12 @@ class Core(Processes):
         self._exact = (
             ExactSteps(comm_of(grid.data if grid else loops.world())) if is_exact() else None
         )
+        self._schedules = Schedules() if self._exact or self.state.context_size > 1 else None
+        self._trainers_config: ParallelismConfig | None = None
         trainer = building_trainer(sys._getframe())
         if trainer is not None and grid is not None:
             save_all_shards(trainer, self.state)
+            self._trainers_config = WholeBatches(trainer, self.state).config
         if trainer is not None and (self._exact or not self.even_batches):
             TrainerSteps(trainer, self._exact)
         self._forget()
@@ -165,7 +169,6 @@ class Core(Processes):
     deepspeed_plugin = _shown("state", "deepspeed_plugin")
     is_fsdp2 = _shown("state", "is_fsdp2")
     is_composable_parallelism_enabled = _shown("state", "is_fsdp2")
-    parallelism_config = _shown("state", "parallelism_config")
     torch_device_mesh = _shown("state", "device_mesh")
     split_batches = _shown("dataloader_config", "split_batches")
     dispatch_batches = _shown("dataloader_config", "dispatch_batches")
@@ -177,12 +180,21 @@ class Core(Processes):
     logging_dir = _shown("project_configuration", "logging_dir")
     save_iteration = _shown("project_configuration", "iteration")
     sync_gradients = _shown("gradient_state", "sync_gradients")
-    pipeline_parallel_rank = context_parallel_rank = 0
+    pipeline_parallel_rank = 0
+
+    @property
+    def parallelism_config(self) -> Any:
+        return self._trainers_config or self.state.parallelism_config
+
+    @parallelism_config.setter
+    def parallelism_config(self, config: ParallelismConfig | None) -> None:
+        self.state.parallelism_config, self._trainers_config = config, None
 
     @property
     def num_processes(self) -> int:
-        if (exact := self._exact) is not None and not (exact.is_driven or loops.current_loop()):
-            exact.schedules.note_count_read(sys._getframe(1))
+        is_driven = self._exact is not None and self._exact.is_driven
+        if self._schedules is not None and not (is_driven or loops.current_loop()):
+            self._schedules.note_count_read(sys._getframe(1))
         return self.state.num_processes
 
     @num_processes.setter
@@ -196,6 +208,10 @@ class Core(Processes):
     @property
     def tensor_parallel_rank(self) -> int:
         return 0 if self.state.grid is None else self.state.grid.tensor.rank
+
+    @property
+    def context_parallel_rank(self) -> int:
+        return 0 if self.state.grid is None else self.state.grid.context.rank
 
     @property
     def should_save_model(self) -> bool:

@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from paceline.compat.accelerator.core import Core
-from paceline.compat.backends import deepspeed_engine, models
+from paceline.compat.backends import context, deepspeed_engine, models
 from paceline.compat.backends.deepspeed_plugin import DummyOptim, DummyScheduler
 from paceline.compat.backends.reduction import DDPWrapper, Reduction, reduction_of
 from paceline.compat.big_models.alignment import is_spread
@@ -90,6 +90,15 @@ class Preparing(Core):
         strategy, prepared = None if only_runs else self._strategy_for(model, precision), model
         trains = not only_runs and any(p.requires_grad for p in model.parameters())
         places = self.device_placement if placement is None else placement
+        state, splits = self.state, self.state.context_size > 1
+        if (ranks := context.split_over(model)) > 1 and not only_runs:
+            if strategy is not None or ranks != state.context_size:
+                raise ValueError(
+                    f"An earlier prepare has split this model's sequences over {ranks} processes, "
+                    "and it cannot take another layout. Prepare a copy.deepcopy of it."
+                )
+        elif splits:
+            models.compile_for_context(model, state.dynamo_plugin)
         if is_spread(model):  # Its hooks place it, so it is never moved.
             if strategy is not None or precision == "fp8" or (trains and self.use_distributed):
                 raise ValueError(
@@ -99,8 +108,9 @@ class Preparing(Core):
                 )
         elif strategy is not None:
             models.shard(model, strategy, precision, self.state.grid, optimizers, self._remember)
-        elif trains and self.state.data_size > 1:
-            prepared = models.replicate(model, self.ddp_handler, precision, self._remember)
+        elif trains and (state.data_size > 1 or splits):
+            handler = self.ddp_handler
+            prepared = models.replicate(model, handler, precision, state.grid, self._remember)
         elif precision == "fp8" or (places and models.is_empty(model)):
             models.start(DDP(), model, precision, loops.world().alone)
         elif places:
@@ -108,21 +118,22 @@ class Preparing(Core):
         if self._exact is not None:
             self._exact.add(model)
         models.add_autocast(model, precision, self.device, self.autocast_handler)
-        models.compile_in_place(model, self.state.dynamo_plugin, by_block=strategy is not None)
+        if not splits:
+            models.compile_in_place(model, state.dynamo_plugin, by_block=strategy is not None)
         for optimizer in self._optimizers:
             models.follow_sharding(optimizer)
         return prepared
 
     def _strategy_for(self, model: nn.Module, precision: str) -> Strategy | None:
         """That which divides the model between the processes, if one is to."""
-        state, config = self.state, self.parallelism_config
+        state, config = self.state, self.state.parallelism_config
         if state.megatron_lm_plugin is not None:
             state.megatron_lm_plugin.check(model)
             return Megatron()
         if state.grid is not None and models.is_split(model):
-            if state.data_size > 1:
+            if state.data_size * state.context_size > 1:
                 raise refusal(
-                    "Training a model that is split already, with a data axis beside tp_size",
+                    "Training a model that is split already, with any axis but tp_size",
                     "Load it without a tp_plan: prepare splits it by its own plan.",
                 )
             return None
@@ -132,7 +143,8 @@ class Preparing(Core):
             raise ValueError(
                 f"dp_shard_size={config.dp_shard_size} needs FSDP. Pass an fsdp_plugin as well."
             )
-        return None if state.grid is None else DDP(bucket_mb=self.ddp_handler.bucket_cap_mb)
+        has_tensor_axis = config is not None and config.tp_enabled
+        return DDP(bucket_mb=self.ddp_handler.bucket_cap_mb) if has_tensor_axis else None
 
     def _remember(self, reduction: Reduction) -> None:
         """Also at each forward pass, since Trainer trains a model again after `free_memory`."""
@@ -189,14 +201,22 @@ class Preparing(Core):
                 self.step_scheduler_with_optimizer,
                 self.split_batches,
             )
-            if self._exact is not None and self.step_scheduler_with_optimizer:
-                scheduler.steps_per_update = self._exact.schedules.steps_per_update(
-                    scheduler.scheduler, self.state.num_processes, self.gradient_accumulation_steps
-                )
+            if self.step_scheduler_with_optimizer:
+                scheduler.steps_per_update = self._steps_per_update(scheduler.scheduler)
         scheduler.gradient_state = self.gradient_state
         if scheduler not in self._schedulers:
             self._schedulers.append(scheduler)
         return scheduler  # type: ignore[no-any-return]
+
+    def _steps_per_update(self, scheduler: Any) -> int | None:
+        if (schedules := self._schedules) is None:
+            return None
+        state, count = self.state, self.state.num_processes
+        if self._exact is not None:
+            rounds = self.gradient_accumulation_steps
+            return schedules.steps_per_update(scheduler, count, state.data_size, rounds)
+        usual = 1 if self.split_batches else count // state.context_size
+        return usual * schedules.factor_for_context(scheduler, count, state.context_size)
 
     def prepare_data_loader(
         self,
@@ -207,8 +227,8 @@ class Preparing(Core):
         if _is_scripts_own(data_loader) and not isinstance(data_loader, loaders.DataLoaderShard):
             return data_loader
         if not isinstance(data_loader, loaders.DataLoaderShard):
-            if self._exact is not None:
-                self._exact.schedules.note_loader(data_loader)
+            if self._schedules is not None:
+                self._schedules.note_loader(data_loader)
             data_loader = loaders.prepare_data_loader(
                 data_loader,
                 put_on_device=self.device_placement

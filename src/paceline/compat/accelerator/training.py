@@ -204,14 +204,15 @@ class Training(Preparing):
     def maybe_context_parallel(
         self, buffers: Any = None, buffer_seq_dims: Any = None, no_restore_buffers: Any = None
     ) -> AbstractContextManager[None]:
-        """Context parallelism cannot be switched on, so the block runs as it is."""
+        """The buffers stay whole: a prepared model splits the sequence itself, in its blocks."""
         return contextlib.nullcontext()
 
     def lomo_backward(self, loss: Tensor, learning_rate: float) -> NoReturn:
         raise refusal("The LOMO optimizer")
 
-    def deepspeed_ulysses_dl_adapter(self, dl: Any, model: Any) -> NoReturn:
-        raise refusal("Sequence parallelism")
+    def deepspeed_ulysses_dl_adapter(self, dl: Any, model: Any) -> Any:
+        """A prepared loader gives all ranks of `sp_size` the same whole batches already."""
+        return self.prepare_data_loader(dl)
 
 
 @torch.no_grad()

@@ -117,9 +117,11 @@ class FullyShardedDataParallelPlugin:
                 "Set the precision on the Accelerator.",
             )
         shard_over, reshards = self._sharding()
+        if layout is not None:  # As in Accelerate, the weights are sharded over `cp` as well.
+            shard_over = (layout.dp_shard_size or 1) * layout._context_size
         offloads = self.cpu_offload is True or getattr(self.cpu_offload, "offload_params", False)
         strategy = FSDP(
-            shard_over=layout.dp_shard_size if layout else shard_over,
+            shard_over=shard_over,
             reshard_after_forward=reshards,
             activation_checkpointing=bool(self.activation_checkpointing),
             cpu_offload=offloads or type(self.cpu_offload).__name__ == "CPUOffloadPolicy",

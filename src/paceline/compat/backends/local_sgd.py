@@ -20,6 +20,11 @@ class LocalSGD:
         kind = accelerator.distributed_type
         if kind in (DistributedType.FSDP, DistributedType.DEEPSPEED):
             raise refusal(f"LocalSGD under {kind.value}", "It needs the whole model: use DDP.")
+        if enabled and accelerator.state.context_size > 1:
+            raise refusal(
+                "LocalSGD with cp_size or sp_size",
+                "No process has a whole gradient to train by. Pass enabled=False.",
+            )
         self.accelerator = accelerator
         self.model = model
         self.local_sgd_steps = local_sgd_steps

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from paceline._torch.compile import compile_call
+from paceline.compat.backends import context
 from paceline.compat.backends.reduction import DDPWrapper, FullShards, Reduction, Replicas, Shards
 from paceline.compat.constants import DDPCommunicationHookType
 from paceline.compat.data import loops
@@ -31,6 +32,7 @@ from paceline.compat.utils.structures import convert_to_fp32
 from paceline.group import Grid, Group
 from paceline.group.late_checks import user_level
 from paceline.model.blocks import repeated_blocks
+from paceline.model.compile import compile_blocks
 from paceline.model.meta_init import allocate
 from paceline.model.parameters import keeping_parameters, rebinding
 from paceline.model.placement import broadcast_from_main
@@ -87,6 +89,7 @@ def start(strategy: Strategy, model: nn.Module, precision: str, layout: Group | 
     if axes.world.size > 1:
         loops.together()
     backend = start_backend(strategy, setup)
+    context.watch_inputs(model, axes.context)
     if unfilled := sorted(backend.state.unfilled()):
         backend.init_weights(None, axes.world.broadcast("prepare", script_seed()))
         if loops.world().is_main:
@@ -109,9 +112,15 @@ def ddp_strategy(handler: DistributedDataParallelKwargs) -> DDP:
 
 
 def replicate(
-    model: nn.Module, handler: DistributedDataParallelKwargs, precision: str, on_forward: OnForward
+    model: nn.Module,
+    handler: DistributedDataParallelKwargs,
+    precision: str,
+    grid: Grid | None,
+    on_forward: OnForward,
 ) -> nn.Module:
-    reduction = Replicas(start(ddp_strategy(handler), model, precision, loops.world()), on_forward)
+    """Each rank of a context axis has the whole loss, so the mean over all ranks is still right."""
+    layout = grid if grid and context.split_over(model) == 1 else loops.world()
+    reduction = Replicas(start(ddp_strategy(handler), model, precision, layout), on_forward)
     reduction.is_exact = is_exact()
     reduction.broadcasts_buffers = handler.broadcast_buffers
     reduction.lends_buckets = handler.gradient_as_bucket_view
@@ -176,6 +185,18 @@ def compile_in_place(model: nn.Module, plugin: TorchDynamoPlugin, *, by_block: b
         blocks = repeated_blocks(model) if by_block or plugin.use_regional_compilation else []
         for module in blocks or [model]:
             compile_call(module, **options)
+
+
+def compile_for_context(model: nn.Module, plugin: TorchDynamoPlugin) -> None:
+    """As the engine does: only `forward`, since the context axis goes around a block's call."""
+    if "backend" in (options := plugin.to_kwargs()):
+        if options != {"backend": "inductor"}:
+            warnings.warn(
+                "With cp_size or sp_size, the blocks are compiled by torch.compile's defaults, "
+                f"and not with {options}.",
+                stacklevel=user_level(),
+            )
+        compile_blocks(model)
 
 
 def move(model: nn.Module, device: torch.device) -> None:

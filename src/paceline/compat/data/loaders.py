@@ -1,6 +1,7 @@
 """Prepared loaders."""
 
 import copy
+import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -275,7 +276,7 @@ def prepare_data_loader(
     `_grid` and `_number` are an `Accelerator`'s layout, and how many loaders it has had so far.
     """
     world = loops.world()
-    width = _grid.tensor.size if _grid else _width_of(torch_device_mesh)
+    width = world.size // _grid.data.size if _grid else _width_of(torch_device_mesh)
     count = (world.size if num_processes is None else num_processes) // width
     rank = (world.rank if process_index is None else process_index) // width
     is_stream = isinstance(dataloader.dataset, IterableDataset)
@@ -297,7 +298,9 @@ def prepare_data_loader(
             source = sources.IndexedShare(loader, count, rank, split_batches)
             source.shard.with_dummies = count * width == world.size
             if count * width > 1 and hasattr(sampler, "generator"):
-                shared = _shared_generator(sampler, may_add=not use_seedable_sampler)
+                # A context axis alone keeps the shuffle of one process.
+                is_alone = _grid is not None and _grid.context.size == world.size
+                shared = _shared_generator(sampler, may_add=not (use_seedable_sampler or is_alone))
                 follows_main = shared is None and not isinstance(sampler, SeedableRandomSampler)
         order = Order(_parts_of(loader, source), shared, rng_types or (), follows_main)
     source.even, source.width = even_batches, width
@@ -314,7 +317,7 @@ def prepare_data_loader(
 
 def _width_of(mesh: Any) -> int:
     names = getattr(mesh, "mesh_dim_names", None) or ()
-    return int(mesh["tp"].size()) if "tp" in names else 1
+    return math.prod(mesh[name].size() for name in ("tp", "cp", "sp") if name in names)
 
 
 def _parts_of(loader: Loader, source: LoaderSource) -> list[Any]:

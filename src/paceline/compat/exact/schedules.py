@@ -3,6 +3,7 @@
 Accelerate steps it once for each process. Some scripts allow for that, by multiplying its length by
 `num_processes` or by counting the batches before they are sharded. Others count updates. Nothing
 in a scheduler says which, so this goes by what the script has done before it prepares one.
+A context axis needs the same knowledge without `exact`, since it raises `num_processes`.
 """
 
 import ast
@@ -55,30 +56,40 @@ class Schedules:
         if batches := _counted.get(loader):
             self._unsharded.append(batches)
 
-    def steps_per_update(self, scheduler: Any, count: int, rounds: int) -> int:
-        """For `count` processes, which each run that many `rounds` in a step."""
-        numbers = [one for one in _numbers(scheduler, "", None, _DEPTH) if one.value > 1]
-        lengths = [one for one in numbers if one.name in _LENGTHS]
-        warmups = [one for one in numbers if "warm" in one.name]
-        lengths = lengths or [one for one in numbers if one not in warmups]
-        scales_warmup = any("warm" in name for name in self._scaled)
-        scales_length = any("warm" not in name for name in self._scaled)
-        if count == 1 or (scales_length and any(one.value % count == 0 for one in lengths)):
+    def steps_per_update(self, scheduler: Any, count: int, data: int, rounds: int) -> int:
+        """For `count` processes, of which `data` run that many `rounds` of their own in a step."""
+        lengths, warmups = _lengths_and_warmups(scheduler)
+        if count == 1 or self._has_scaled(lengths, count):
             return count
-        for length in lengths:
-            if updates := self._in_updates(length.value, count, rounds):
+        for length in lengths if data > 1 else ():
+            if updates := self._in_updates(length.value, data, rounds):
                 can_set = length.holder is not None and length.name in _CAN_BE_SET
                 _warn_of_unsharded(length.value, updates if can_set else None)
                 if length.holder is None or not can_set:
-                    return count
+                    return data * self.factor_for_context(scheduler, count, count // data)
                 length.holder[length.name] = updates
                 break
-        for warmup in warmups if scales_warmup else ():
+        return 1 if self._unscale(scheduler, warmups, count) else count
+
+    def factor_for_context(self, scheduler: Any, count: int, context: int) -> int:
+        """How many times as often to step it as on the `count // context` processes of that job."""
+        lengths, warmups = _lengths_and_warmups(scheduler)
+        if context == 1 or self._has_scaled(lengths, count):
+            return context
+        return 1 if self._unscale(scheduler, warmups, context) else context
+
+    def _has_scaled(self, lengths: list[_Number], count: int) -> bool:
+        scales = any("warm" not in name for name in self._scaled)
+        return scales and any(one.value % count == 0 for one in lengths)
+
+    def _unscale(self, scheduler: Any, warmups: list[_Number], factor: int) -> bool:
+        """Divide a warm-up that the script has multiplied. False if it cannot be set."""
+        for warmup in warmups if any("warm" in name for name in self._scaled) else ():
             if warmup.holder is None:
-                return count
-            warmup.holder[warmup.name] = warmup.value // count
+                return False
+            warmup.holder[warmup.name] = warmup.value // factor
             _first_rates_again(scheduler)
-        return 1
+        return True
 
     def _in_updates(self, length: int, count: int, rounds: int) -> int | None:
         """What one process would have for it, if it is some epochs of an unsharded loader."""
@@ -90,6 +101,13 @@ class Schedules:
                 epochs = length * rounds // batches
                 return epochs * math.ceil(up / count) if is_whole else length // count
         return None
+
+
+def _lengths_and_warmups(scheduler: Any) -> tuple[list[_Number], list[_Number]]:
+    numbers = [one for one in _numbers(scheduler, "", None, _DEPTH) if one.value > 1]
+    warmups = [one for one in numbers if "warm" in one.name]
+    lengths = [one for one in numbers if one.name in _LENGTHS]
+    return lengths or [one for one in numbers if one not in warmups], warmups
 
 
 def _first_rates_again(scheduler: Any) -> None:

@@ -14,7 +14,6 @@ from paceline.compat.backends.reduction import reduction_of
 from paceline.compat.data import loops
 from paceline.compat.exact import draws
 from paceline.compat.exact.buffers import Buffers
-from paceline.compat.exact.schedules import Schedules
 from paceline.compat.state import GradientState
 from paceline.group import Communicator
 from paceline.group.late_checks import user_level
@@ -54,7 +53,6 @@ class ExactSteps:
 
     def __init__(self, data: Communicator) -> None:
         self.is_driven = False
-        self.schedules = Schedules()
         self._data = data
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._buffers: dict[nn.Module, Buffers] = {}

@@ -88,7 +88,10 @@ _BY_HOME = {
         AcceleratedOptimizer AcceleratedScheduler DeepSpeedOptimizerWrapper
         DeepSpeedSchedulerWrapper
     """,
-    "parallelism": "ParallelismConfig TorchContextParallelConfig TorchTensorParallelConfig",
+    "parallelism": """
+        DeepSpeedSequenceParallelConfig ParallelismConfig TorchContextParallelConfig
+        TorchTensorParallelConfig
+    """,
     "processes": "wait_for_everyone",
     "settings": """
         AORecipeKwargs AutocastKwargs DataLoaderConfiguration DistributedDataParallelKwargs

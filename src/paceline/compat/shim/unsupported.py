@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 _LISTED = """
     AbstractTrainStep BaseConfig BertTrainStep BnbQuantizationConfig ConvertOutputsToFp32
-    CustomArgumentParser CustomHelpFormatter DeepSpeedEngineWrapper DeepSpeedSequenceParallelConfig
+    CustomArgumentParser CustomHelpFormatter DeepSpeedEngineWrapper
     GPTTrainStep MegatronEngine MegatronLMDummyDataLoader MegatronLMDummyScheduler
     MegatronLMOptimizerWrapper MegatronLMSchedulerWrapper SageMakerConfig SageMakerDistributedType
     T5TrainStep TERecipeKwargs TORCH_DISTRIBUTED_OPERATION_TYPES TORCH_LAUNCH_PARAMS

@@ -9,12 +9,13 @@ import torch
 
 from paceline.compat.constants import RNGType, member
 from paceline.compat.data import loops
+from paceline.compat.state import rank_without_context
 
 
 def set_seed(seed: int, device_specific: bool = False, deterministic: bool = False) -> None:
     """Seed Python, NumPy and torch on this process; with `device_specific`, add its rank."""
     if device_specific:
-        seed += loops.world().rank
+        seed += rank_without_context()
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
