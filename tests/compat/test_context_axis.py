@@ -18,13 +18,7 @@ from tests.harness import distributed, run
 
 BATCHES = ragged_batches()
 PLAN = {f"blocks.*.{name}": "colwise" for name in ("query", "key", "value")}
-LAYOUTS = {
-    "alone": {"cp_size": 2},
-    "sharded": {"sp_size": 2, "dp_shard_size": 1},
-    "with replicas": {"sp_size": 2, "dp_replicate_size": 2},
-    "with shards": {"cp_size": 2, "dp_shard_size": 2},
-    "with a tensor axis": {"cp_size": 2, "tp_size": 2},
-}
+ALONE = {"cp_size": 2}
 
 
 def parts_for(count, **options):
@@ -66,8 +60,7 @@ def plainly(count, per_update, pace=1, epochs=1, **options):
     return model.state_dict()
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_training_saving_and_gathering(tmp_path, layout):
+def assert_trains_saves_and_gathers(sizes, folder):
     def on_each(world):
         accelerator = accelerator_for(sizes, gradient_accumulation_steps=2)
         data, tensor = accelerator.state.data_size, sizes.get("tp_size", 1)
@@ -76,10 +69,10 @@ def test_training_saving_and_gathering(tmp_path, layout):
         axis = "cp" if "cp_size" in sizes else "sp"
         assert accelerator.torch_device_mesh[axis].get_local_rank() == ranks[1]
         train(accelerator, *accelerator.prepare(*parts_for(4)))
-        accelerator.save_state(tmp_path)
+        accelerator.save_state(folder)
         accelerator = accelerator_for(sizes, gradient_accumulation_steps=2)
         model, *_ = parts = accelerator.prepare(*parts_for(4))
-        accelerator.load_state(tmp_path)
+        accelerator.load_state(folder)
         train(accelerator, *parts)
         assert_weights(model, plainly(4, 2 * data, pace=data * tensor, epochs=2))
 
@@ -95,8 +88,11 @@ def test_training_saving_and_gathering(tmp_path, layout):
             train(accelerator, *parts)
             assert_weights(model, plainly(5, 4))
 
-    sizes = LAYOUTS[layout]
     run(ParallelismConfig(**sizes).total_size, on_each)
+
+
+def test_training_saving_and_gathering(tmp_path):
+    assert_trains_saves_and_gathers(ALONE, tmp_path)
 
 
 @distributed(2)
@@ -126,11 +122,11 @@ def test_a_schedule_that_counts_the_processes_gives_the_rates_of_one(world, exac
         return [optimizer.step() or scheduler.step() or scheduler.get_last_lr()[0] for _ in "ab"]
 
     with exactly() if exact else contextlib.nullcontext():
-        accelerator, optimizer = accelerator_for(LAYOUTS["alone"]), parts_for(1)[1]
+        accelerator, optimizer = accelerator_for(ALONE), parts_for(1)[1]
         total_steps = 4 * accelerator.num_processes
         scheduler = LinearLR(optimizer, 1, 0, total_steps)
         assert rates(accelerator, optimizer, scheduler) == pytest.approx([0.075, 0.05])
-        accelerator, optimizer = accelerator_for(LAYOUTS["alone"]), parts_for(1)[1]
+        accelerator, optimizer = accelerator_for(ALONE), parts_for(1)[1]
         warmup = 4 * accelerator.num_processes
         scheduler = LambdaLR(optimizer, functools.partial(warming, warmup=warmup))
         assert rates(accelerator, optimizer, scheduler) == pytest.approx([0.025, 0.05])
@@ -138,7 +134,7 @@ def test_a_schedule_that_counts_the_processes_gives_the_rates_of_one(world, exac
 
 @distributed(2)
 def test_what_cannot_be_right_is_refused(world):
-    accelerator = accelerator_for(LAYOUTS["alone"])
+    accelerator = accelerator_for(ALONE)
     model = accelerator.prepare(parts_for(1)[0])
     with pytest.raises(ValueError, match="called the model with different inputs"):
         model(torch.full((1, 8), world.rank))

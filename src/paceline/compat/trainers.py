@@ -64,24 +64,22 @@ class WholeBatches:
     """
 
     def __init__(self, trainer: Any, state: AcceleratorState) -> None:
-        self._trainer, self._context = trainer, state.context_size
-        self._width = state.num_processes // state.data_size
+        self._trainer, width = trainer, state.num_processes // state.data_size
+        # Without `exact`, a tensor axis keeps the trainer's own counts.
+        self._repeats = width if is_exact() else state.context_size
         self.config = None
-        if self._context > 1:
+        if state.context_size > 1:
             self.config = config = copy.copy(state.parallelism_config)
             vars(config).update(cp_size=1, sp_size=1, device_mesh=state.device_mesh)
-        if "_get_num_items_in_batch" in vars(trainer):  # It has built an Accelerator before.
-            return
-        if self._context > 1 or is_exact():
-            _wrap(trainer, "_get_num_items_in_batch", self._get_num_items_in_batch)
-        if self._context == 1:
+        if self._repeats == 1 or "get_tp_size" in vars(trainer):  # It may build several.
             return
         if getattr(trainer.args, "train_sampling_strategy", None) == "batch_rebalance":
             raise refusal(
-                "train_sampling_strategy='batch_rebalance' with cp_size or sp_size",
+                "train_sampling_strategy='batch_rebalance' with tp_size, cp_size or sp_size",
                 "It gives each process other batches. Use 'group_by_length'.",
             )
-        _wrap(trainer, "get_tp_size", lambda _: self._width)
+        _wrap(trainer, "get_tp_size", lambda _: width)
+        _wrap(trainer, "_get_num_items_in_batch", self._get_num_items_in_batch)
         _wrap(trainer, "floating_point_ops", self._floating_point_ops)
         _wrap(trainer, "_track_num_input_tokens", self._track_num_input_tokens)
         _wrap(trainer, "_get_dataloader", self._get_dataloader)
@@ -91,17 +89,17 @@ class WholeBatches:
         count = original(*args, **kwargs)
         if count is None or self._trainer.args.average_tokens_across_devices:
             return count
-        return count * (self._width if is_exact() else self._context)
+        return count * self._repeats
 
     def _floating_point_ops(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        return original(*args, **kwargs) / self._context
+        return original(*args, **kwargs) / self._repeats
 
     def _track_num_input_tokens(self, original: Any, *args: Any, **kwargs: Any) -> None:
         state = self._trainer.state
         earlier = state.num_input_tokens_seen
         original(*args, **kwargs)
         added = state.num_input_tokens_seen - earlier
-        state.num_input_tokens_seen = earlier + added // self._context
+        state.num_input_tokens_seen = earlier + added // self._repeats
 
     def _get_dataloader(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         """Its workers are seeded by rank, and a collator may draw."""
@@ -214,6 +212,7 @@ class TrainerSteps:
         """Each process computes its own batch's figures, and then all note them in order."""
         trainer, accelerator = self._trainer, self._trainer.accelerator
         noted, tokens = trainer._metrics, getattr(trainer, _TOKENS, 0)
+        trainer._tp_size = 1  # By which it would divide its own batch's tokens, and round.
         trainer._metrics = {mode: type(figures)(list) for mode, figures in noted.items()}
         for name in ("gather", "gather_for_metrics"):
             _wrap(accelerator, name, _own_for_trl)
@@ -224,9 +223,9 @@ class TrainerSteps:
             own, trainer._metrics = trainer._metrics, noted
         added = getattr(trainer, _TOKENS, 0) - tokens
         shares = operations.collect("the trainer's figures", (own, added))
-        tokens += sum(added for _, added in shares) // accelerator.state.context_size
-        setattr(trainer, _TOKENS, tokens)
-        for found, _ in shares[:: loops.world().size // accelerator.state.data_size]:
+        shares = shares[:: loops.world().size // accelerator.state.data_size]
+        setattr(trainer, _TOKENS, tokens := tokens + sum(added for _, added in shares))
+        for found, _ in shares:
             for mode, figures in found.items():
                 for name, values in figures.items():
                     noted[mode][name] += values

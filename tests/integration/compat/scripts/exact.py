@@ -155,9 +155,10 @@ def dpo(strategy):
 
 transformers.logging.set_verbosity_error()
 datasets.disable_progress_bars()
-records = {"served by Paceline": "paceline" in accelerate.__file__}
-for scenario in sys.argv[2:]:
-    function, _, strategy = scenario.partition(":")
-    transformers.integrations.deepspeed.unset_hf_deepspeed_config()
-    records[scenario] = globals()[function](strategy)
-torch.save(records, OUT / f"{os.environ.get('RANK', 0)}.pt")
+if __name__ == "__main__":
+    records = {"served by Paceline": "paceline" in accelerate.__file__}
+    for scenario in sys.argv[2:]:
+        function, _, strategy = scenario.partition(":")
+        transformers.integrations.deepspeed.unset_hf_deepspeed_config()
+        records[scenario] = globals()[function](strategy)
+    torch.save(records, OUT / f"{os.environ.get('RANK', 0)}.pt")
