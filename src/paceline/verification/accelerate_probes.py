@@ -86,7 +86,7 @@ class AccelerateProbes:
         own = holder.gradient_accumulation_steps * count
         wanted = self._steps[number] if number < len(self._steps) else own
         holder.gradient_accumulation_steps = wanted // count
-        tensor = accelerator.state.num_processes // count
+        tensor = accelerator.state.num_processes // count  # With the context axis.
         self._write(records.Accelerating(number, wanted, tensor, wanted != own))
 
     def _loader(
