@@ -66,6 +66,9 @@ class FakeTensors(DispatchMode):
         operands = operands_of((args, kwargs))
         tensors = [one for one in operands if isinstance(one, Tensor)]
         is_native = op.is_view or name in _NATIVE or torch.Tag.inplace_view in op.tags
+        if op is aten.empty.memory_format:  # FSDP's buffers may be larger than this machine.
+            itemsize = (kwargs.get("dtype") or torch.get_default_dtype()).itemsize
+            is_native = math.prod(args[0]) * itemsize < _RESERVED_BYTES
         is_elsewhere = str(kwargs.get("device", "cpu")) not in ("cpu", "None")
         if is_native or is_elsewhere or not all(map(is_stored, tensors)):
             return self._noted(op(*args, **kwargs))
