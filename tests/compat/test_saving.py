@@ -276,3 +276,11 @@ def test_each_machine_may_save_to_its_own_disk(world, tmp_path):
     simple(1.0, project_config=project)[0].save_state(disk)
     assert loaded(world, disk) == (1.0, 1.0)
     assert len(list(disk.glob("random_states_*"))) == world.node.size
+
+
+def test_save_names_the_tied_keys_that_it_leaves_out(tmp_path, caplog):
+    from paceline.compat.checkpoint.files import save
+
+    weight = torch.ones(2)
+    save({"a": weight, "b": weight}, tmp_path / "w.safetensors", safe_serialization=True)
+    assert "b share memory with other tensors" in caplog.text

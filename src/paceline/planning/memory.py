@@ -47,9 +47,12 @@ class Ledger:
             weakref.finalize(storage, self._free, key).atexit = False
         return block
 
+    def block_of(self, storage: torch.UntypedStorage) -> Block:
+        return self.block(torch.empty(0, dtype=torch.uint8).set_(storage))
+
     def note_resize(self, storage: torch.UntypedStorage, size: int) -> None:
         """FSDP frees and gathers weights so."""
-        block = self.block(torch.empty(0, dtype=torch.uint8).set_(storage))
+        block = self.block_of(storage)
         block.kind = "gathered weights"
         self._resize(block, size)
 

@@ -83,6 +83,7 @@ class _Planning:
         wrap(Microbatch, "backward", self._microbatch_backward)
         wrap(Engine, "step", self._step)
         wrap(torch.UntypedStorage, "resize_", self._resize)
+        wrap(torch.UntypedStorage, "size", self._size)
         before_exit(self._at_exit)
         self._mode.__enter__()  # type: ignore[no-untyped-call]
 
@@ -138,7 +139,11 @@ class _Planning:
     def _resize(self, resize: Any, storage: torch.UntypedStorage, size: int) -> Any:
         if storage.device.type == "cpu":
             self._ledger.note_resize(storage, size)
-        return resize(storage, size)
+        return resize(storage, size) if storage.resizable() else storage
+
+    def _size(self, size: Any, storage: torch.UntypedStorage) -> Any:
+        """A very large one is a mapping, which only the ledger resizes."""
+        return size(storage) if storage.resizable() else self._ledger.block_of(storage).size
 
     @contextlib.contextmanager
     def _making(self, kind: Kind) -> Iterator[None]:

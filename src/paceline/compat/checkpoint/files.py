@@ -1,5 +1,6 @@
 """Single files of state: written whole or not at all, and read without running any code."""
 
+import logging
 import os
 import pickle
 from collections import deque
@@ -27,6 +28,7 @@ from paceline.compat.data import loops
 from paceline.compat.processes import writes_files
 from paceline.model.loading.files import read_index
 from paceline.tensors.nested import refill
+from paceline.tensors.nested import listed
 from paceline.tensors.sharded import is_dtensor
 
 _NUMBER_TYPES = "? b B h H i I l L q Q e f d"
@@ -72,7 +74,13 @@ def save(
     if not isinstance(f, str | os.PathLike):
         torch.save(obj, f)
     elif safe_serialization:
-        write_weights(Path(f).parent, untied(obj), None, Path(f).name)
+        if dropped := obj.keys() - (kept := untied(obj)).keys():
+            logging.getLogger("paceline").warning(
+                "%s share memory with other tensors, so %s holds them only under those ones' keys.",
+                listed(sorted(dropped), str),
+                f,
+            )
+        write_weights(Path(f).parent, kept, None, Path(f).name)
     else:
         write_pickle(obj, Path(f))
 
