@@ -10,12 +10,12 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.planner import WriteItem
-from torch.utils._pytree import tree_map_only
 
 from paceline.checkpoint.format.reader import Reader, StoredTensor
 from paceline.checkpoint.format.torch_folders import METADATA
 from paceline.checkpoint.storage import commit
 from paceline.checkpoint.weights import tensors_of
+from paceline.tensors.nested import map_tensors
 from paceline.urls import Location
 
 
@@ -34,7 +34,7 @@ def write_torch_folder(
         "model": {key: planner.stand_in(weights[key], dtype) for key in weights}
     }
     if with_optimizer:
-        optimizers = tree_map_only(Tensor, planner.stand_in_for, _optimizers(reader, name))
+        optimizers = map_tensors(planner.stand_in_for, _optimizers(reader, name))
         state |= (
             {"optimizer": optimizers[0]} if len(optimizers) == 1 else {"optimizers": optimizers}
         )
@@ -88,7 +88,7 @@ class _ReadingLate(DefaultSavePlanner):
         return placeholder if stored is None else self.stand_in(stored)
 
     def transform_object(self, write_item: WriteItem, object: Any) -> Any:
-        return super().transform_object(write_item, tree_map_only(Tensor, self._read, object))
+        return super().transform_object(write_item, map_tensors(self._read, object))
 
     def _read(self, meta: Tensor) -> Tensor:
         return self._reader.read(self.sources[meta]).to(meta.dtype)

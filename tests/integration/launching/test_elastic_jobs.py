@@ -186,6 +186,19 @@ def test_a_script_with_a_stop_grows_shrinks_and_fails(start, tmp_path):
     assert output.endswith("KeyError: '1'\n")
 
 
+def test_a_restart_on_one_machine_goes_on_from_the_last_step(start, tmp_path):
+    job = start(*LAUNCH, "-n2", "--restarts=1", write(tmp_path / "train.py", TRAINING))
+    job.wait_until(lambda: len(steps_of(job)) > 8)
+    os.kill(descendants(job.process.pid)[2], signal.SIGKILL)  # Rank 0, which holds the lock.
+    job.wait_until(lambda: "Restart 1 of 1" in job.output)
+    train_on(job, size=2)
+    (tmp_path / "enough").touch()
+    assert job.finish().count("as the plain loop") == 2
+    assert "Process 1 saved step" in job.output
+    done = [step for step, rank, _ in steps_of(job) if rank == 1]
+    assert done == list(range(len(done)))
+
+
 def test_a_fixed_job_wakes_and_awaits_a_rank_that_saves_on_failure(start, tmp_path):
     source = """
         import time, paceline
