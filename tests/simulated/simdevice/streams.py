@@ -22,7 +22,8 @@ _done = {}  # What the host has waited for.
 _for_kernels = []  # Each holds a stream, a place on it, and what is then to be done.
 _for_host = []
 _watchers = []
-_applying = threading.RLock()
+_under_way = []
+_applying = {id(effects): threading.RLock() for effects in (_for_kernels, _for_host)}
 
 
 @contextlib.contextmanager
@@ -113,8 +114,18 @@ def _advance(clock, other):
 
 
 def _apply(effects, clock):
-    with _applying:  # Another thread that waits for the same work must block too.
-        for one in [one for one in effects if one[1] <= clock.get(one[0], 0)]:
+    def due(some):
+        return [one for one in some.copy() if one[1] <= clock.get(one[0], 0)]
+
+    # Another thread that waits for the same work must block too, but not one that waits for less.
+    if not (due(effects) or due(_under_way)):
+        return
+    with _applying[id(effects)]:
+        for one in due(effects):
+            _under_way.append(one)
             effects.remove(one)
-            one[2]()
+            try:
+                one[2]()
+            finally:
+                _under_way.remove(one)
         _C.set_pending(bool(_for_kernels))
