@@ -37,7 +37,7 @@ class Url:
     text: str
 
     def __str__(self) -> str:
-        return re.sub(r"^(\w+://[^/:@]*):[^/]*@", r"\1:***@", self.text)
+        return re.sub(r"^(\s*\w+://[^/:@]*):[^/]*@", r"\1:***@", self.text)
 
     __repr__ = __str__
 
@@ -221,10 +221,12 @@ Location: TypeAlias = Path | Url
 
 def location_of(given: str | os.PathLike[str]) -> Location:
     text = os.fspath(given)
-    found = re.match(r"([a-zA-Z][\w+.-]*)((?:::[\w+.-]+)*):(//?)(.*)", text, re.DOTALL)
+    found = re.match(r"([a-zA-Z][\w+.-]*)((?:::[\w+.-]+)*):(//?)(.*)", text.lstrip(), re.DOTALL)
     if not found or (found[3] == "/" and found[1] not in fsspec.available_protocols()):
         return Path(given).expanduser()
     scheme, chained, slashes, path = found.groups()
+    if text != text.strip():
+        raise ValueError(f"{str(Url(text))!r} begins or ends with white space. Remove that.")
     if scheme in ("file", "local"):
         return Path(fsspec.core.strip_protocol(text))
     if slashes == "/":

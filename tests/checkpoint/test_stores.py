@@ -275,11 +275,29 @@ def test_a_runner_keeps_its_checkpoints_at_a_url(alone, root, tmp_path):
     assert held(root / "checkpoints") == ["step-00000002.1", "step-00000005.1"]
     with pytest.raises(ValueError, match="as checkpoints_url"):
         settings(root.text)
+    with pytest.raises(ValueError, match="checkpoints_url=''"):
+        settings(tmp_path, checkpoints_url="")
 
 
 def test_a_file_url_is_a_folder(alone, tmp_path):
     states.save(alone, f"file://{tmp_path}", 1)
     assert states.visible(tmp_path) == ["step-00000001"]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (" s3://bucket/run", "white space"),
+        ("s3://bucket/run\r", "white space"),
+        ("s3:/bucket/run", "lost a slash"),
+        ("s3://", "names no place"),
+        ("s4://bucket/run", "does not know"),
+        ("simplecache::s3://bucket/run", "a cache would hide"),
+    ],
+)
+def test_a_mistyped_url_is_not_taken_for_another_place(text, words):
+    with pytest.raises(ValueError, match=words):
+        urls.location_of(text)
 
 
 def test_a_password_stays_out_of_messages():

@@ -31,7 +31,8 @@ class Marker:
 def test_secrets(tmp_path):
     def job():
         rank = int(os.environ["RANK"])
-        with patched(PACELINE_SECRET=SECRET * rank), pytest.raises(ValueError, match="not share"):
+        unshared = SECRET if rank else None
+        with patched(PACELINE_SECRET=unshared), pytest.raises(ValueError, match="not share"):
             paceline.init(device="cpu")
         with patched(PACELINE_SECRET=SECRET):
             world = paceline.init(device="cpu")
@@ -60,6 +61,7 @@ def test_secrets(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["signed"]
 
 
-def test_a_short_secret_is_refused():
-    with patched(PACELINE_SECRET="hunter2"), pytest.raises(ValueError, match="has 7 characters"):
+@pytest.mark.parametrize("text", ["hunter2", ""])
+def test_a_short_secret_is_refused(text):
+    with patched(PACELINE_SECRET=text), pytest.raises(ValueError, match=f"has {len(text)} char"):
         given_secret()

@@ -59,7 +59,7 @@ def test_a_silent_machine_is_named(machines):
 
 
 @pytest.mark.parametrize(
-    ("first", "second"), [("a" * 16, ""), ("", "a" * 16), ("a" * 16, "b" * 16)]
+    ("first", "second"), [("a" * 16, None), (None, "a" * 16), ("a" * 16, "b" * 16)]
 )
 def test_a_launcher_with_another_secret_is_turned_away_and_takes_no_rank(first, second):
     def launcher(rank, secret):

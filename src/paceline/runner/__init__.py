@@ -60,6 +60,8 @@ class Runner:
         def __post_init__(self) -> None:
             if re.match(r"\w\w+:/", str(self.folder)):
                 raise ValueError(f"folder='{self.folder}' is a URL. Give that as checkpoints_url.")
+            if self.checkpoints_url == "":
+                raise ValueError("checkpoints_url='': give a URL like s3://bucket/run, or None.")
             self.folder = Path(self.folder).expanduser()
             for name in ("log_every", "evaluate_every", "save_every", "patience"):
                 value = getattr(self, name)

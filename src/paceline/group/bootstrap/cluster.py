@@ -69,12 +69,13 @@ def launcher_terms() -> LauncherTerms | None:
 
 
 def given_secret() -> bytes | None:
-    if (text := _get(SECRET_VARIABLE)) is None:
+    """An empty one is refused too: it is what `$(cat FILE)` leaves where the file is missing."""
+    if (text := os.environ.get(SECRET_VARIABLE)) is None:
         return None
     if len(text := text.strip()) < SHORTEST_SECRET:
         raise ValueError(
             f"{SECRET_VARIABLE} has {len(text)} characters, and needs {SHORTEST_SECRET} or more. "
-            "Make one with `openssl rand -hex 32`."
+            "Make one with `openssl rand -hex 32`, or unset it."
         )
     return os.fsencode(text)
 
