@@ -27,8 +27,8 @@ def trainer(world, work, folder, save_on_failure):
     model, per_step = work.model(), work.batches_each * world.size
     data = TensorDataset(*work.samples(work.batch_size * per_step * work.steps))
     engine = paceline.Engine(world, model, torch.optim.AdamW(model.parameters()), clip_norm=1.0)
-    loader = DataLoader(data, work.batch_size, shuffle=True)
-    steps = paceline.Steps(world, loader, batches_per_step=per_step, max_steps=10**6)
+    loader, seed = DataLoader(data, work.batch_size, shuffle=True), int(save_on_failure)
+    steps = paceline.Steps(world, loader, batches_per_step=per_step, max_steps=10**6, seed=seed)
     state = {"engine": engine, "steps": steps}
     paceline.Checkpoints(world, folder, state, save_on_failure=save_on_failure)
     remaining = iter(steps)
