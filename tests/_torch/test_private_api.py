@@ -187,7 +187,7 @@ def test_a_fused_kernel_skips_on_a_flag(world, skip):
     weight = nn.Parameter(torch.ones(2, device=world.device))
     weight.grad = torch.ones_like(weight)
     optimizer = torch.optim.Adam([weight], fused=True)
-    optim.step_unless(optimizer, torch.tensor(float(skip), device=world.device))
+    optim.fused_step(optimizer, None, torch.tensor(float(skip), device=world.device))
     assert bool((weight == 1).all()) == skip
     assert optimizer.state[weight]["step"] == (not skip)
     assert not hasattr(optimizer, "found_inf")

@@ -120,7 +120,14 @@ class Listener(Protocol):
 
 
 class FSDPInternals:
-    """A `fully_shard` model's insides, patched so that all ranks reduce alike, in one order."""
+    """A `fully_shard` model's insides, patched so that all ranks reduce alike, in one order.
+
+    Attributes:
+        keeps_unsharded: whether the groups that stay gathered from a forward pass to its backward
+            pass stay so beyond it too.
+    """
+
+    keeps_unsharded = False
 
     def __init__(self, root: Any, units: list[Any], listener: Listener) -> None:
         self._root = root
@@ -280,7 +287,8 @@ class FSDPInternals:
         group = self._groups[number]
         # The root is gathered once, for the whole function.
         inner = in_backward() and group in self._root_groups and self._listener.is_in_function()
-        if group.is_unsharded and (at_once or not (self._keeps_gathered or inner)):
+        stays = self.keeps_unsharded and not group._reshard_after_forward
+        if group.is_unsharded and (at_once or not (self._keeps_gathered or inner or stays)):
             self._listener.before_freeing(self.units[number])
             self._agree_on_freezing(group)
             free()

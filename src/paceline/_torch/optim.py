@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import Optimizer, optimizer as optimizers
 
 
 def has_fused_adam(device: torch.device) -> bool:
@@ -13,9 +13,16 @@ def has_fused_adam(device: torch.device) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key("aten::_fused_adamw_", key)
 
 
-def step_unless(optimizer: Optimizer, skip: Tensor) -> None:
-    """A fused kernel does nothing where `skip` holds a 1. GradScaler tells it so in this way."""
-    vars(optimizer).update(grad_scale=None, found_inf=skip)
+def has_pre_hooks(optimizer: Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizers._global_optimizer_pre_hooks)
+
+
+def fused_step(optimizer: Optimizer, divisor: Tensor | None, skip: Tensor | None) -> None:
+    """The kernel first divides the gradients, and does nothing where `skip` holds a 1.
+
+    GradScaler tells it so in this way.
+    """
+    vars(optimizer).update(grad_scale=divisor, found_inf=skip)
     try:
         optimizer.step()
     finally:

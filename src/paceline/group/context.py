@@ -1,6 +1,7 @@
 """The one process-wide thing: what all of a process's groups have in common."""
 
 import atexit
+import contextlib
 import ctypes
 import faulthandler
 import functools
@@ -23,6 +24,7 @@ from paceline.group.monitor.flight_recorder import FlightRecorder
 from paceline.group.monitor.lifelines import Lifelines
 from paceline.group.monitor.watchdog import Watchdog
 from paceline.group.signing import Signer
+from paceline.group.threads import polite_threads
 from paceline.group.transport import (
     TRANSPORT_GRACE,
     TorchTransport,
@@ -92,12 +94,14 @@ class DistributedContext:
         assert self.store is not None
         store = dist.PrefixStore(f"gloo/{name}", self.store)
         rank = ranks.index(self.rank)
-        gloo = dist.ProcessGroupGloo(store, rank, len(ranks), self.transport_timeout)
+        with polite_threads():
+            gloo = dist.ProcessGroupGloo(store, rank, len(ranks), self.transport_timeout)
         return self.keep(TorchTransport(gloo, torch.device("cpu"), self.transport_timeout))
 
     def private_group(self, ranks: Iterable[int]) -> Any:
         """A process group that the script's code does not use. Every rank of the job calls it."""
-        group = dist.new_group(list(ranks), timeout=self.transport_timeout)
+        with polite_threads() if self.device.type == "cpu" else contextlib.nullcontext():
+            group = dist.new_group(list(ranks), timeout=self.transport_timeout)
         self.recorder.collectives.private.add(group)
         return group
 

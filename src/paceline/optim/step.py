@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from paceline._torch.optim import step_unless
-from paceline.optim.optimizers import ADAMS
-from paceline.tensors.device import has_own_memory
+from paceline._torch.optim import fused_step, has_pre_hooks
+from paceline.optim.optimizers import ADAMS, parameters_of
+from paceline.tensors.device import Number, has_own_memory
 
 
 def skips_on_device(optimizer: Optimizer) -> bool:
@@ -18,12 +18,30 @@ def skips_on_device(optimizer: Optimizer) -> bool:
     )
 
 
-def step(optimizer: Optimizer, skip: Tensor | None) -> None:
+def scales_by_itself(optimizer: Optimizer) -> bool:
+    """Whether `step` takes a `factor`, which saves a pass over the gradients.
+
+    The kernel has it in float32, and a hook before the step would see them unscaled.
+    """
+    return (
+        type(optimizer) in ADAMS
+        and not has_pre_hooks(optimizer)
+        and all(group["fused"] for group in optimizer.param_groups)
+        and all(
+            parameter.dtype != torch.float64
+            and (parameter.is_cpu or has_own_memory(parameter.device))
+            for parameter in parameters_of(optimizer)
+        )
+    )
+
+
+def step(optimizer: Optimizer, skip: Tensor | None, factor: Number | None = None) -> None:
     match_layouts(optimizer)
-    if skip is None:
+    if skip is None and factor is None:
         optimizer.step()
     else:
-        step_unless(optimizer, skip)
+        divisor = None if factor is None else torch.as_tensor(1 / factor, dtype=torch.float32)
+        fused_step(optimizer, divisor, skip)
 
 
 def match_layouts(optimizer: Optimizer) -> None:

@@ -253,10 +253,15 @@ class Backend:
 
     def update(self, clip_factor: Number | None, skip: Tensor | None = None) -> None:
         """Scale the gradients and step the optimizers, unless `skip` holds a 1."""
-        if clip_factor is not None:
+        is_fused = clip_factor is not None and self._clips_in_kernel()
+        if clip_factor is not None and not is_fused:
             self.scale_gradients(clip_factor)
         for optimizer in self.optimizers:
-            step.step(optimizer, skip)
+            step.step(optimizer, skip, clip_factor if is_fused else None)
+
+    def _clips_in_kernel(self) -> bool:
+        """It divides where other back ends multiply, which rounds otherwise."""
+        return not self.bitwise and all(map(step.scales_by_itself, self.optimizers))
 
     def clear_gradients(self) -> None:
         for parameter in self.parameters:

@@ -25,6 +25,7 @@ from paceline.model import buffers, replicas
 from paceline.model.loading import Unmatched
 from paceline.parallel import DDP, FSDP
 from paceline.parallel.backend import Backend
+from paceline.parallel.fsdp import collectives
 from paceline.planning.fake_tensors import FakeTensors
 from paceline.planning.figures import Figures, Kind
 from paceline.planning.memory import Ledger
@@ -50,6 +51,7 @@ def install(folder: Path, size: int) -> None:
     wrap(Engine, "predict", lambda predict, *a, **k: itertools.islice(predict(*a, **k), 1))
     for module in replicas, buffers:  # It would read every weight.
         wrap(module, "hashes_of", lambda _, tensors: [0] * len(tensors))
+    wrap(collectives, "use_direct_collectives", _nothing)  # As on an accelerator.
     warnings.filterwarnings("ignore", "backward got the same")  # From imagined peers.
 
 

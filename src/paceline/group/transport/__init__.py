@@ -27,7 +27,13 @@ TRANSPORT_GRACE = 30
 _SLICE = timedelta(seconds=1)
 _NEVER = timedelta(days=3650)
 _LARGE_BYTES, _FEW_RANKS = 1 << 18, 4
+_MOST_DIRECT_BYTES = 1 << 21  # That a rank sends, where all send their whole tensor to all.
 _UNUSED_TAG = 0x70616365
+COMBINE: dict[Op, Callable[..., Tensor]] = {
+    "sum": torch.add,
+    "min": torch.minimum,
+    "max": torch.maximum,
+}
 _TORCH_OPS = {"sum": dist.ReduceOp.SUM, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
 
 
@@ -156,6 +162,8 @@ class TorchTransport(Transport):
         if tensor.is_cpu and tensor.nbytes >= _LARGE_BYTES and self.size <= _FEW_RANKS:
             # gloo's own copies all of it twice. Among few ranks, that outweighs its better route.
             rows[self.rank].copy_(tensor)
+            if self.size == 2:
+                return self._start_swap(rows[self.rank], rows[1 - self.rank])
             waits = list(map(self._start_broadcast, rows, range(self.size)))
             return lambda: [wait() for wait in waits]
         work = self._group.allgather([list(map(as_bytes, rows))], [as_bytes(tensor)])
@@ -199,7 +207,38 @@ class TorchTransport(Transport):
         options.rootRank = source
         return functools.partial(self._wait, self._group.broadcast([as_bytes(tensor)], options))
 
+    def reduce_scatter(self, total: Tensor, parts: Tensor) -> None:
+        """Sum each member's equal part of a flat tensor there. gloo's own all-reduces a copy."""
+        rows = parts.view(self.size, -1)
+        if self.size == 2:
+            self._start_swap(rows[1 - self.rank], total)()
+            total.add_(rows[self.rank])
+        else:
+            torch.sum(self.start_all_to_all(parts)(), 0, out=total)
+
+    def _start_swap(self, sent: Tensor, received: Tensor) -> Wait:
+        """Between two members."""
+        lengths = [sent.nbytes * (rank != self.rank) for rank in range(2)]
+        message, options = (as_bytes(received), as_bytes(sent)), dist.AllToAllOptions()
+        work = self._group.alltoall_base(*message, lengths, lengths, options)
+        return functools.partial(self._wait, work)
+
+    def _start_direct(self, tensor: Tensor, op: Op) -> Wait:
+        """In one hop. gloo's ring takes two for each member, which is all a small tensor costs."""
+        flat = tensor.view(-1)
+        arrive = self.start_all_to_all(flat.expand(self.size, -1).contiguous().view(-1))
+
+        def finish() -> None:
+            first, second, *others = arrive()
+            COMBINE[op](first, second, out=flat)
+            for row in others:
+                COMBINE[op](flat, row, out=flat)
+
+        return finish
+
     def _start_reduce(self, tensor: Tensor, op: Op) -> Wait:
+        if tensor.is_cpu and 0 < tensor.nbytes * (self.size - 1) <= _MOST_DIRECT_BYTES:
+            return self._start_direct(tensor, op)
         options = dist.AllreduceOptions()
         options.reduceOp = dist.ReduceOp(_TORCH_OPS[op])
         real = torch.view_as_real(tensor) if tensor.is_complex() else tensor

@@ -17,7 +17,7 @@ from datetime import timedelta
 import torch
 from torch import Tensor
 
-from paceline.group.transport import AllReduceBuffer, Op, Transport, Wait
+from paceline.group.transport import COMBINE, AllReduceBuffer, Op, Transport, Wait
 from paceline.group.transport.signals import Signals
 from paceline.tensors.memory import as_bytes
 
@@ -26,11 +26,6 @@ Rows = tuple[Tensor, ...]
 _REMEMBERED_SHAPES = 64  # Making a small message's views takes longer than sending it.
 _WINDOW_BYTES = 1 << 19
 _CACHED_BYTES = 1 << 18  # A piece this small is still in the cache when it is copied back out.
-_COMBINE: dict[Op, Callable[..., Tensor]] = {
-    "sum": torch.add,
-    "min": torch.minimum,
-    "max": torch.maximum,
-}
 
 
 def open_shared_memory(
@@ -78,9 +73,9 @@ class SharedMemoryTransport(Transport):
     def all_reduce(self, tensor: Tensor, op: Op = "sum") -> None:
         flat = tensor if tensor.dim() == 1 else tensor.view(-1)
         for piece, (first, second, *others) in self._publish(flat, writers=None):
-            _COMBINE[op](first, second, out=piece)
+            COMBINE[op](first, second, out=piece)
             for row in others:
-                _COMBINE[op](piece, row, out=piece)
+                COMBINE[op](piece, row, out=piece)
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> None:
         for piece, rows in self._publish(as_bytes(tensor), writers=source):

@@ -112,6 +112,7 @@ class FSDPBackend(DTensorBackend):
         anchor = torch.zeros((), dtype=loss.dtype, device=loss.device, requires_grad=True)
         loss, anchors = self._root.close(loss + anchor), [anchor, *self.anchors]
         if self._ordered_units is None:
+            self._root.keep_gathered(not sync)
             with self.reducing(sync), self._outside.backward() as read:
                 gradients.add(loss, factor, [*anchors, *self.trainable(), *read])
             return
@@ -167,6 +168,7 @@ class FSDPBackend(DTensorBackend):
         return not self._offloads and super().can_skip_on_device
 
     def abandon(self) -> None:
+        self._root.keep_gathered(False)
         self._root.release()
         self._root.internals.reset()
         self._outside.forget()

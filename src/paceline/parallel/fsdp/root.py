@@ -63,6 +63,10 @@ class FSDPRoot(ShardedRoot):
     def store_writes(self, attempt: Attempt) -> bool:
         return self._writes.store(attempt)
 
+    def keep_gathered(self, wanted: bool) -> None:
+        """For the next microbatch. A weight that was written to has other values in its shards."""
+        self.internals.keeps_unsharded = wanted and not self._writes.stored
+
     def unshared(self, value: Any) -> Any:
         freed = {storage_id(local(whole)) for whole, _ in self.internals.gathered()}
         return _with_copies(
@@ -136,7 +140,8 @@ class FSDPRoot(ShardedRoot):
         self.awaits_backward |= torch.is_grad_enabled()
 
     def _gather_as(self, dtype: torch.dtype | None, chosen: set[Tensor]) -> bool:
-        if is_free := not (self.awaits_backward or self.internals.holds_gradients()):
+        is_in_use = self.awaits_backward or self.internals.keeps_unsharded
+        if is_free := not (is_in_use or self.internals.holds_gradients()):
             self.internals.gather_as(dtype, chosen)
         return is_free
 

@@ -19,6 +19,7 @@ from paceline.group.subgroups import along, mesh_of
 from paceline.model.meta_init import allocate, allocate_shards
 from paceline.parallel.backend import Setup
 from paceline.parallel.expert.weights import split_experts
+from paceline.parallel.fsdp import collectives
 from paceline.parallel.fsdp.root import own_outputs
 from paceline.parallel.fsdp.units import unshardable
 from paceline.parallel.registry import ModelRegistry, registry_of
@@ -86,6 +87,9 @@ def shard(
         reshard = strategy.reshard_after_forward and module is not root
         over = expert_mesh[tuple(by_expert)[:-1]] if module in experts else data
         _shard_one(module, over, offload, kept, reshard)
+        collectives.use_direct_collectives(
+            module, (by_expert if module in experts else axes)["shard"]
+        )
         # torch has moved them to the device, where a list of the user's would keep them.
         for parameter, values in originals:
             parameter.data = values
