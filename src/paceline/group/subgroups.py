@@ -138,5 +138,5 @@ def _connect(comm: Communicator, parts: list[list[int]], here: list[int]) -> Com
         comm.host = context.fastest(gloo, setup=gloo, one_machine=one_machine)
         comm.tensors = context.fastest(devices, setup=gloo, one_machine=one_machine)
         if isinstance(comm.tensors, SharedMemoryTransport):
-            context.recorder.collectives.shared_memory[f"{comm.name}'s memory"] = comm.tensors
+            context.recorder.collectives.counting[f"{comm.name}'s memory"] = comm.tensors
     return comm

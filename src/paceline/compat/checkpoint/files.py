@@ -27,8 +27,7 @@ from paceline.compat import constants
 from paceline.compat.data import loops
 from paceline.compat.processes import writes_files
 from paceline.model.loading.files import read_index
-from paceline.tensors.nested import refill
-from paceline.tensors.nested import listed
+from paceline.tensors.nested import listed, refill
 from paceline.tensors.sharded import is_dtensor
 
 _NUMBER_TYPES = "? b B h H i I l L q Q e f d"

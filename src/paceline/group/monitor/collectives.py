@@ -10,8 +10,7 @@ from collections.abc import Collection, Iterator
 import torch.distributed as dist
 
 from paceline._torch.distributed import GroupBackend, backends
-from paceline.group.transport import is_asynchronous
-from paceline.group.transport.shared_memory import SharedMemoryTransport
+from paceline.group.transport import Transport, is_asynchronous
 
 
 class CollectiveCounts:
@@ -19,17 +18,17 @@ class CollectiveCounts:
 
     Attributes:
         private: the process groups that the script's own code does not use.
-        shared_memory: by name, the transports that stand in for such groups.
+        counting: by name, the transports that torch does not know, and that count by themselves.
     """
 
     def __init__(self) -> None:
         self.private: set[dist.ProcessGroup] = set()
-        self.shared_memory: dict[str, SharedMemoryTransport] = {}
+        self.counting: dict[str, Transport] = {}
         self._idle: tuple[Collection[int], dict[str, int]] | None = None
 
     def all(self) -> dict[str, int]:
-        shared = {name: one.issued for name, one in self.shared_memory.copy().items()}
-        return shared | {name: one.issued() for name, one in _named()}
+        own = {name: one.issued for name, one in self.counting.copy().items()}
+        return own | {name: one.issued() for name, one in _named()}
 
     def on_devices(self, with_any: frozenset[int] | None = None) -> dict[str, int]:
         """Of the back ends whose collectives return before they are done."""

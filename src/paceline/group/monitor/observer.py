@@ -16,6 +16,9 @@ import torch.distributed as dist
 from paceline.group.monitor.diagnosis import RankStatus, spans
 from paceline.group.monitor.flight_recorder import FlightRecorder, user_line
 from paceline.group.threads import start_daemon
+from paceline.group.transport import TorchTransport
+
+_FSDPS = (TorchTransport.gather_shards.__code__, TorchTransport.reduce_scatter.__code__)
 
 
 class Observer:
@@ -63,10 +66,13 @@ class Observer:
         return self._since(self._issued_at)
 
     def is_in_collective(self) -> bool:
-        """Whether the script's thread is in a function of torch.distributed's."""
+        """Whether the script's thread is in a function of torch.distributed's, or of FSDP's."""
         with self._frame() as frame:
             stack = traceback.walk_stack(frame) if frame else ()
-            return any(one.f_code.co_filename == dist.distributed_c10d.__file__ for one, _ in stack)
+            return any(
+                one.f_code.co_filename == dist.distributed_c10d.__file__ or one.f_code in _FSDPS
+                for one, _ in stack
+            )
 
     def line(self) -> str:
         with self._frame() as frame:

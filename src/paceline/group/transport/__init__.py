@@ -55,6 +55,7 @@ class Transport(ABC):
 
     rank: int
     size: int
+    issued = 0  # Of those collectives that it counts, alike on all members.
 
     @abstractmethod
     def all_reduce(self, tensor: Tensor, op: Op = "sum") -> None: ...
@@ -207,8 +208,14 @@ class TorchTransport(Transport):
         options.rootRank = source
         return functools.partial(self._wait, self._group.broadcast([as_bytes(tensor)], options))
 
+    def gather_shards(self, whole: Tensor, shard: Tensor) -> None:
+        """Into a flat tensor, of which `shard` may be a part."""
+        self.issued += 1
+        self.start_all_gather(shard, whole.view(self.size, -1))()
+
     def reduce_scatter(self, total: Tensor, parts: Tensor) -> None:
         """Sum each member's equal part of a flat tensor there. gloo's own all-reduces a copy."""
+        self.issued += 1
         rows = parts.view(self.size, -1)
         if self.size == 2:
             self._start_swap(rows[1 - self.rank], total)()

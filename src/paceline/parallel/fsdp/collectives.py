@@ -11,16 +11,19 @@ from paceline.group.transport import TorchTransport
 
 
 def use_direct_collectives(unit: Any, comm: Communicator) -> None:
-    """On torch's group for these ranks, as FSDP's own are, so that no call of ours can meet one."""
-    if comm.device.type == "cpu" and comm.size > 1:
-        transport = TorchTransport(comm.process_group, comm.device)
-        unit.set_custom_all_gather(_AllGather(transport))
-        unit.set_custom_reduce_scatter(_ReduceScatter(transport))
+    """Every member calls it. They get a transport of their own, so that no call can meet one."""
+    if comm.device.type != "cpu" or comm.size == 1:
+        return
+    context, name = comm.context, f"{comm.name}'s shards"
+    if name not in (transports := context.recorder.collectives.counting):
+        transports[name] = context.open_gloo(name, comm.ranks)
+    unit.set_custom_all_gather(_AllGather(transports[name]))
+    unit.set_custom_reduce_scatter(_ReduceScatter(transports[name]))
 
 
 class _Collective:
-    def __init__(self, transport: TorchTransport) -> None:
-        self._transport = transport
+    def __init__(self, transport: Any) -> None:
+        self._transport: TorchTransport = transport
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
@@ -28,8 +31,7 @@ class _Collective:
 
 class _AllGather(_Collective):
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
-        rows = output_tensor.view(self._transport.size, -1)
-        self._transport.start_all_gather(input_tensor, rows)()
+        self._transport.gather_shards(output_tensor, input_tensor)
 
 
 class _ReduceScatter(_Collective):
