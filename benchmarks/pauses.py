@@ -60,7 +60,7 @@ def saving(world, accelerator, folder):
 
 def main():
     torch.set_num_threads(1)
-    world, accelerator = paceline.init(device="cpu"), Accelerator(cpu=True)
+    world, accelerator = paceline.init(device="cpu", backend="gloo"), Accelerator(cpu=True)
     with tempfile.TemporaryDirectory() as folder:
         evaluated = evaluating(world, accelerator)
         report(

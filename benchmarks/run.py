@@ -1,8 +1,9 @@
 """Run the timed benchmarks, and write their tables into docs/performance.md and the README.
 
     make bench
+    python benchmarks/run.py [SECTION ...]
 
-It takes about 20 minutes, and nothing else may run on the machine meanwhile.
+It takes about 25 minutes, and nothing else may run on the machine meanwhile.
 """
 
 import json
@@ -73,13 +74,16 @@ def table(header, rows):
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
-def steps_table(steps):
+def steps_table(steps, shared):
     rows = [
         [name, milliseconds(times["paceline"])]
         + [with_spread(ratios(times["paceline"], times[rival])) for rival in RIVALS]
+        + [beside_one(shared[name])[1] if name in shared else ""]
         for name, times in steps.items()
     ]
-    return table(["Workload, processes", "Paceline", *RIVALS.values()], rows)
+    return table(
+        ["Workload, processes", "Paceline", *RIVALS.values(), "Tuned DDP, from shared memory"], rows
+    )
 
 
 def headline_table(steps, pauses):
@@ -182,18 +186,77 @@ def write(name, text, path=PAGE):
     path.write_text(page)
 
 
-def main():
-    steps = {
-        f"`{name}`, {count}": measure("training.py", name, processes=count) for name, count in STEPS
+def step_times(workload, *more, processes=2):
+    return measure("training.py", workload, *more, processes=processes)
+
+
+def beside_one(times, ours="paceline", theirs="tuned"):
+    return [milliseconds(times[ours]), with_spread(ratios(times[ours], times[theirs]))]
+
+
+def write_steps():
+    steps = {f"`{name}`, {count}": step_times(name, processes=count) for name, count in STEPS}
+    shared = {
+        f"`{name}`, {count}": step_times(name, "paceline", "tuned", "--transport=memory")
+        for name, count in STEPS
+        if count > 1
     }
-    write("steps", steps_table(steps))
+    write("steps", steps_table(steps, shared))
     draw(steps, PAGE.with_suffix(".svg"))
     pauses = measure("pauses.py", processes=2)
     write("pauses", pauses_table(pauses))
     write("headline", headline_table(steps, pauses), README)
-    write("bitwise", bitwise_table())
+
+
+def write_sharded():
+    pair = "paceline-fsdp", "fully_shard"
+    rows = [
+        [f"`{name}`", *beside_one(step_times(name, *pair, "--rounds=9"), *pair)]
+        for name in ("transformer", "accumulated", "distilgpt2")
+    ]
+    write("sharded", table(["Workload", "Paceline", "Beside `fully_shard`"], rows))
+
+
+def write_network():
+    rows = [
+        [f"`{name}`", *beside_one(measure("network.py", name, "paceline", "tuned", "--rounds=7"))]
+        for name in ("tiny", "convnet", "transformer")
+    ]
+    write("network", table(["Workload", "Paceline", "Beside tuned DDP"], rows))
+
+
+def write_processes():
+    rows = []
+    for count in 2, 4, 8:
+        found = (
+            step_times(name, "paceline", "tuned", "--rounds=5", processes=count)
+            for name in ("tiny", "convnet")
+        )
+        rows.append([count, *(cell for times in found for cell in beside_one(times))])
+    header = ["Processes", "`tiny`", "Beside tuned DDP", "`convnet`", "Beside tuned DDP"]
+    write("processes", table(header, rows))
+
+
+def write_growth():
     for name, text in growth_tables().items():
         write(name, text)
+
+
+SECTIONS = {
+    "steps": write_steps,
+    "sharded": write_sharded,
+    "network": write_network,
+    "processes": write_processes,
+    "bitwise": lambda: write("bitwise", bitwise_table()),
+    "growth": write_growth,
+}
+
+
+def main():
+    if unknown := set(sys.argv[1:]) - SECTIONS.keys():
+        sys.exit(f"There is no section {min(unknown)!r}. Name any of {', '.join(SECTIONS)}.")
+    for name in sys.argv[1:] or SECTIONS:
+        SECTIONS[name]()
 
 
 if __name__ == "__main__":

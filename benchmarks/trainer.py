@@ -1,6 +1,6 @@
 """Milliseconds for a step of transformers' Trainer, on `paceline.compat` and on Accelerate.
 
-    python benchmarks/trainer.py [--processes 2] [--starts 5] [--rounds 3]
+    python benchmarks/trainer.py [--processes 2] [--starts 5] [--rounds 3] [--transport gloo]
 
 One script trains a GPT-2 of 3.7 M parameters under DDP on the CPU, with one thread a process. The
 two libraries take turns to start it, and each start times several rounds of steps after one to warm
@@ -20,6 +20,10 @@ STEPS = 20
 SCRIPT = """
 import json, sys, time
 import torch, transformers
+
+if sys.argv[4] == "gloo":
+    import paceline
+    paceline.init(device="cpu", backend="gloo")
 
 folder, rounds, steps = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 marks = []
@@ -63,12 +67,13 @@ def launchers(processes):
     }
 
 
-def measure(launcher, rounds):
+def measure(launcher, rounds, transport):
     with tempfile.TemporaryDirectory() as folder:
         (script := Path(folder, "train.py")).write_text(SCRIPT)
         # An empty HF_HOME, so that no config file of the user's takes part.
         variables = {"OMP_NUM_THREADS": "1", "ACCELERATE_USE_CPU": "true", "HF_HOME": folder}
         command = [sys.executable, "-m", *launcher, script, folder, str(rounds), str(STEPS)]
+        command.append(transport)
         done = subprocess.run(
             command, env=os.environ | variables, capture_output=True, text=True, timeout=300
         )
@@ -82,11 +87,14 @@ def main():
     parser.add_argument("--processes", type=int, default=2)
     parser.add_argument("--starts", type=int, default=5)
     parser.add_argument("--rounds", type=int, default=3, help="in each start")
+    parser.add_argument("--transport", choices=["gloo", "memory"], default="gloo")
     options = parser.parse_args()
     times, losses = {}, {}
     for _ in range(options.starts):
         for name, launcher in launchers(options.processes).items():
-            result = measure(launcher, options.rounds)
+            result = measure(
+                launcher, options.rounds, options.transport if name == "paceline" else "own"
+            )
             times.setdefault(name, []).extend(result["times"])
             losses[name] = result["loss"]
     if abs(losses["paceline"] - losses["accelerate"]) > 1e-3:

@@ -1,15 +1,16 @@
 """Milliseconds for an optimizer step, beside hand-written PyTorch, Accelerate and Fabric.
 
-    paceline launch -n 2 benchmarks/training.py WORKLOAD [CONTENDER ...]
+    paceline launch -n 2 benchmarks/training.py WORKLOAD [CONTENDER ...] [--transport gloo]
 
 All get the same model, a shuffling DataLoader, AdamW and clipping, on the CPU with one thread a
 process. `tuned` is torch's DDP with fused AdamW and gradients as bucket views; `floor` is `tuned`
-without any communication. The last line is JSON: each contender's time in each round.
+without any communication, and `fully_shard` is torch's FSDP with fused AdamW. With `--transport
+memory`, Paceline sums in shared memory. The last line is JSON: each contender's time in each round.
 """
 
 import argparse
 import functools
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 
 import torch
 from timing import report, take_turns
@@ -18,6 +19,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from workloads import WORKLOADS, loss
 
 import paceline
+from paceline.model.blocks import repeated_blocks
 
 
 def by_hand(world, work, model, data, *, tuned, communicates=True):
@@ -27,13 +29,32 @@ def by_hand(world, work, model, data, *, tuned, communicates=True):
         model = DistributedDataParallel(model, gradient_as_bucket_view=tuned)
         quiet = model.no_sync
     loader = DataLoader(data, work.batch_size, sampler=DistributedSampler(data))
-
-    def update():
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-
+    update = functools.partial(clip_and_step, model, optimizer)
     return accumulating(work, loader, model, quiet, torch.Tensor.backward, update)
+
+
+def sharded_by_hand(world, work, model, data):
+    from torch.distributed.fsdp import fully_shard
+
+    for module in *repeated_blocks(model), model:
+        fully_shard(module)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    loader = DataLoader(data, work.batch_size, sampler=DistributedSampler(data))
+
+    @contextmanager
+    def quiet():
+        model.set_requires_gradient_sync(False)
+        yield
+        model.set_requires_gradient_sync(True)
+
+    update = functools.partial(clip_and_step, model, optimizer)
+    return accumulating(work, loader, model, quiet, torch.Tensor.backward, update)
+
+
+def clip_and_step(model, optimizer):
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    optimizer.zero_grad()
 
 
 def fabric(world, work, model, data):
@@ -87,8 +108,9 @@ def accelerate(world, work, model, data):
     return run
 
 
-def ours(world, work, model, data):
-    engine = paceline.Engine(world, model, torch.optim.AdamW(model.parameters()), clip_norm=1.0)
+def ours(world, work, model, data, kind=paceline.DDP):
+    optimizer = torch.optim.AdamW(model.parameters())
+    engine = paceline.Engine(world, model, optimizer, strategy=kind(), clip_norm=1.0)
     loader = DataLoader(data, work.batch_size, shuffle=True)
 
     def run():
@@ -107,6 +129,10 @@ CONTENDERS = {
     "accelerate": accelerate,
     "fabric": fabric,
 }
+SHARDED = {
+    "paceline-fsdp": functools.partial(ours, kind=paceline.FSDP),
+    "fully_shard": sharded_by_hand,
+}
 
 
 def main():
@@ -114,14 +140,16 @@ def main():
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("contenders", nargs="*", default=list(CONTENDERS))
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--transport", choices=["gloo", "memory"], default="gloo")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    world, work = paceline.init(device="cpu"), WORKLOADS[arguments.workload]
+    world = paceline.init(device="cpu", backend="gloo" if arguments.transport == "gloo" else None)
+    work = WORKLOADS[arguments.workload]
     count = work.batch_size * work.batches_each * work.steps * world.size
     ready = {}
     for name in arguments.contenders:
         paceline.seed(world, 0)
-        ready[name] = CONTENDERS[name](
+        ready[name] = (CONTENDERS | SHARDED)[name](
             world, work, work.model(), TensorDataset(*work.samples(count))
         )
     report(take_turns(ready, arguments.rounds, per=work.steps))

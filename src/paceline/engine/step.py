@@ -188,7 +188,8 @@ class TrainStep:
 
     def _reduce(self, what: str, microbatches: list["Microbatch"], counts: list[int]) -> Result:
         backend, buffers = self.backend, self.buffers
-        backend.wait()
+        if not backend.knows_used_early:
+            backend.wait()
         names = self._metric_names(microbatches, counts)
         rows = [[one.weight, one.weighted_loss, *one.weighted(names)] for one in microbatches]
         columns = [self.stats.terms(list(column), counts) for column in zip(*rows, strict=True)]
@@ -203,6 +204,8 @@ class TrainStep:
         (weight, loss, *sums), used = self.stats.all_reduce(
             what + changes, columns, backend.used() + backend.flags(), writes
         )
+        if backend.knows_used_early:
+            backend.wait()
         if changes:  # NCCL does not notice messages of different sizes.
             self.stats.check_now()
         outputs = [one.output for one in microbatches if one.output is not None]

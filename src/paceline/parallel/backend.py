@@ -65,6 +65,8 @@ class Backend:
             itself, and `sync` marks the last.
         shards_gradients: whether `local_gradients` may be only a part of the gradient.
         reuses_gradient_memory: whether the next step writes over `.grad`, as in a bucket.
+        knows_used_early: whether `used` and `flags` hold before `wait`, so that the step's totals
+            can travel beside the last gradients.
         computes_loss: False on a pipeline's earlier stages, where `forward` gives a stand-in.
         has_received_gradients: there, whether the next backward pass has any to pass on.
         anchors: leaves beside the parameters, to which every backward pass must go.
@@ -74,6 +76,7 @@ class Backend:
     sync_each_batch = False
     shards_gradients = False
     reuses_gradient_memory = False
+    knows_used_early = False
     computes_loss = True
     has_received_gradients = False
     anchors: Sequence[Tensor] = ()

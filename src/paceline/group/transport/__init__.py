@@ -48,6 +48,7 @@ class AllReduceBuffer:
     tensor: Tensor
     sum: Callable[[], object]
     start_sum: Callable[[], Wait]  # Sums in the background; call what it returns to wait.
+    needs_core: bool = False  # Whether summing is this process's own work, and not the network's.
 
 
 class Transport(ABC):

@@ -152,7 +152,7 @@ class SharedMemoryTransport(Transport):
             self._background = self._worker.submit(self._sum_in_place, pieces, count, False)
             return self._background.result
 
-        return AllReduceBuffer(own, sum_now, start_sum)
+        return AllReduceBuffer(own, sum_now, start_sum, needs_core=True)
 
     def abort(self) -> None:
         self._signals.abort()

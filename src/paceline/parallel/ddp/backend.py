@@ -40,6 +40,7 @@ class DDPBackend(Backend):
         broadcast_weights(self.comm, setup.model)
         self.take_parameters()
         self._sparse = {id(parameter) for parameter in sparse_parameters(setup.model)}
+        self.knows_used_early = not (self._sparse or setup.bitwise)
         # Made at the first backward, so that a model that is only run holds no gradient memory.
         self._reducer = self._reducer_of([])
         self._ordered_sparse = OrderedSparse(self.comm) if setup.bitwise else None

@@ -46,4 +46,4 @@ def allocate_compressed(
 
         return finish
 
-    return AllReduceBuffer(tensor, sum_now, start_sum)
+    return AllReduceBuffer(tensor, sum_now, start_sum, sent.needs_core)

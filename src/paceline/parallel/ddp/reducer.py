@@ -219,7 +219,7 @@ class Reducer:
         self._send(bucket)
 
     def _send(self, bucket: Bucket) -> None:
-        if bucket is self.buckets[-1] and bucket.buffer.tensor.is_cpu:
+        if bucket is self.buckets[-1] and bucket.buffer.needs_core:
             self._waits.append(bucket.buffer.sum)  # Nothing is left to overlap with.
         else:
             self._waits.append(bucket.buffer.start_sum())
