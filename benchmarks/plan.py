@@ -2,10 +2,10 @@
 
     python benchmarks/plan.py [--processes 2 4] [--length 1024]
 
-It trains the tiny models of examples/large_model.py in float32 over gloo, with four batches for each
-copy of the model. Real memory is how far the resident size of a stage's first process rose above
-where it stood before the model was built. Real traffic is what that process's sockets sent in the
-second step (Linux only). Each ratio is the plan's figure over the real one. The last line is JSON.
+It trains the tiny models of examples/large_model.py in float32 over gloo, with four batches for
+each copy of the model. Real memory is how far the resident size of a stage's first process rose
+above where it stood before the model was built. Real traffic is what its sockets sent in the second
+step (Linux only). Each ratio is the plan's figure over the real one. The last line is JSON.
 """
 
 import argparse
@@ -46,7 +46,8 @@ LAYOUTS = {
 def flags_of(layout, processes, length):
     sizes = re.findall(r"--(?:tensor|context|pipeline) (\d+)", layout)
     batches = 4 * processes // math.prod(map(int, sizes))
-    return f"--model tiny --precision null --length {length} --batches-per-step {batches} {layout}".split()
+    common = f"--model tiny --precision null --length {length} --batches-per-step {batches}"
+    return f"{common} {layout}".split()
 
 
 def planned(flags, processes):

@@ -160,7 +160,7 @@ def test_side_metrics_and_a_loss_over_the_whole_step_have_none(world, strategy):
     model, optimizer = case.start()
     engine = paceline.Engine(world, model, optimizer, strategy=strategy)
     with warnings.catch_warnings(action="ignore"):
-        steps = paceline.Steps(world, list(case.batches(3 * STEADY.stop)), batches_per_step=3)
+        steps = paceline.Steps(world, list(case.batches(3 * 9)), batches_per_step=3)
 
     def measured(batch):
         loss = case.loss(model, batch)
@@ -175,7 +175,9 @@ def test_side_metrics_and_a_loss_over_the_whole_step_have_none(world, strategy):
         )
         engine.step()
 
-    results = []
+    results, steps = [], iter(steps)
+    for step in itertools.islice(steps, 2):  # The tenth backward looks for writes too.
+        work(step)
     assert waits_in_steady_steps(steps, work) == []
     assert all(result.metrics["again"] == result.loss for result in results)
 
