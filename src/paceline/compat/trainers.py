@@ -18,13 +18,13 @@ import torch
 from torch import Tensor
 
 from paceline.compat.backends.fsdp_plugin import FullyShardedDataParallelPlugin
-from paceline.compat.backends.models import is_split
 from paceline.compat.data import loops
 from paceline.compat.exact.steps import ExactSteps
 from paceline.compat.shim.finder import is_exact
 from paceline.compat.shim.unsupported import refusal
 from paceline.compat.state import AcceleratorState, rank_without_context
 from paceline.compat.utils import operations
+from paceline.compat.utils.sharded import model_has_dtensor
 
 # TRL's trainers whose loss gathers only to pool figures. Alone, each would pool one batch.
 _POOLING = ("SFTTrainer", "DPOTrainer", "RewardTrainer", "KTOTrainer")
@@ -44,7 +44,7 @@ def save_all_shards(trainer: Any, state: AcceleratorState) -> None:
     """On a tensor axis. Unless it sees FSDP, a trainer saves the main process's part alone."""
     config = state.parallelism_config
     is_ours = config is not None and config.tp_enabled and not config.dp_shard_enabled
-    if is_ours and not is_split(trainer.model) and state.fsdp_plugin is None:
+    if is_ours and not model_has_dtensor(trainer.model) and state.fsdp_plugin is None:
         # It shards over a context axis at most.
         state.fsdp_plugin = FullyShardedDataParallelPlugin(2, state_dict_type="FULL_STATE_DICT")
 

@@ -9,6 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
+_MOST_LISTED = 6
+
 
 def map_tensors(change: Callable[[Any], Any], value: Any) -> Any:
     """A copy of `value` with `change` applied to each tensor, and to whatever else has a `to`."""
@@ -60,6 +62,7 @@ def refill(mapping: Any, items: dict[Any, Any]) -> Any:
     return filled
 
 
-def listed(keys: Collection[Any], show: Callable[[Any], str] = repr, most: int = 6) -> str:
-    shown = ", ".join(map(show, list(keys)[:most])) or "nothing"
-    return shown + (f" and {len(keys) - most} more" if len(keys) > most else "")
+def listed(keys: Collection[Any], show: Callable[[Any], str] = repr) -> str:
+    shown = ", ".join(map(show, list(keys)[:_MOST_LISTED])) or "nothing"
+    more = len(keys) - _MOST_LISTED
+    return shown + (f" and {more} more" if more > 0 else "")

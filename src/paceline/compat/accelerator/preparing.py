@@ -19,6 +19,7 @@ from paceline.compat.data import loaders, loops
 from paceline.compat.optimizers import AcceleratedOptimizer, AcceleratedScheduler
 from paceline.compat.shim.unsupported import refusal
 from paceline.compat.utils.inspection import extract_model_from_parallel
+from paceline.compat.utils.sharded import model_has_dtensor
 from paceline.optim.optimizers import parameters_of, prefer_fused
 from paceline.optim.state import move_state
 from paceline.parallel import DDP, Megatron, Strategy
@@ -130,7 +131,7 @@ class Preparing(Core):
         if state.megatron_lm_plugin is not None:
             state.megatron_lm_plugin.check(model)
             return Megatron()
-        if state.grid is not None and models.is_split(model):
+        if state.grid is not None and model_has_dtensor(model):  # By transformers or the script.
             if state.data_size * state.context_size > 1:
                 raise refusal(
                     "Training a model that is split already, with any axis but tp_size",

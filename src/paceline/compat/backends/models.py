@@ -209,8 +209,3 @@ def move(model: nn.Module, device: torch.device) -> None:
 
 def is_empty(model: nn.Module) -> bool:
     return any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
-
-
-def is_split(model: nn.Module) -> bool:
-    """By transformers, as it was loaded, or by the script."""
-    return any(map(is_dtensor, model.parameters()))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from paceline.checkpoint.format.values import dtype_name
 from paceline.compat.big_models import alignment, attaching, hooks, offloaded, placement, ties
 from paceline.compat.big_models.alignment import AlignDevicesHook
 from paceline.compat.big_models.device_maps import DeviceMap, check_device_map, place_of
@@ -73,7 +74,7 @@ class _Sources:
         entry = self._in_folder.get(name, {})
         path = offloaded.weight_path(folder, name)
         if "shape" in entry and path.exists():
-            like = {"dtype": offloaded.dtype_name(tensor.dtype), "shape": list(tensor.shape)}
+            like = {"dtype": dtype_name(tensor.dtype), "shape": list(tensor.shape)}
             if entry == like and path.stat().st_size == tensor.nbytes:
                 there = offloaded.raw_bytes(offloaded.load_offloaded_weight(path, entry))
                 if torch.equal(there, offloaded.raw_bytes(tensor)):

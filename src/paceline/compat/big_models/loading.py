@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from paceline.checkpoint.format.values import dtype_name
 from paceline.compat import constants
 from paceline.compat.big_models import alignment, offloaded, placement, ties
 from paceline.compat.big_models.device_maps import (
@@ -182,7 +183,7 @@ def _load(
             # A copy in the folder saves a cast at every call.
             is_usable = stored in weights.index and value.dtype == wanted and not copies_to_folder
             if folder is None or is_usable:
-                index[name] = weights.index[stored] | {"dtype": offloaded.dtype_name(wanted)}
+                index[name] = weights.index[stored] | {"dtype": dtype_name(wanted)}
             else:
                 offloaded.offload_weight(value.to(wanted), name, folder, written)
     if folder is not None:

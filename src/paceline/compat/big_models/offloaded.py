@@ -17,6 +17,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from paceline.checkpoint.format.tensor_files import read_starts
+from paceline.checkpoint.format.values import dtype_name
 from paceline.checkpoint.storage import commit
 from paceline.compat.big_models.placement import set_module_tensor_to_device
 from paceline.compat.big_models.sizes import as_dtype, lineage
@@ -94,10 +95,6 @@ def offload_weight(
     if index is not None:
         index[weight_name] = {"dtype": dtype_name(weight.dtype), "shape": list(weight.shape)}
     return index
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def load_offloaded_weight(weight_file: PathLike, weight_info: Mapping[str, Any]) -> Tensor:
