@@ -14,7 +14,7 @@ SNAPSHOT = Path(__file__).with_name("api.txt")
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 MODULES = ["paceline", "paceline.metrics", "paceline.tracking", "paceline.config"]
 COMPAT_CLASSES = ["Accelerator", "PartialState", "GeneralTracker"]
-COMMANDS = ["launch", "verify", "export", "accelerate"]
+COMMANDS = ["launch", "verify", "plan", "export", "accelerate"]
 
 
 def signature(function):
