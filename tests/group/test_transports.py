@@ -248,3 +248,26 @@ def test_a_named_back_end_is_used_for_everything():
         return {type(comm_of(world).host), type(comm_of(world).tensors)}
 
     assert run(2, kinds, fresh=True, init={"backend": "gloo"}) == [{TorchTransport}] * 2
+
+
+@COUNTS
+def test_fsdps_collectives(count):
+    def check(transport):
+        for length in LENGTHS[1:]:
+            rows = everyones(transport, length * count)
+            transport.reduce_scatter(total := rows.new_empty(length), rows[transport.rank])
+            assert torch.equal(total, rows.sum(0).view(count, -1)[transport.rank])
+            transport.gather_shards(whole := rows.new_empty(length * count), total)
+            assert torch.equal(whole, rows.sum(0))
+
+    on_transport(count, TorchTransport, check)
+
+
+def test_only_gloos_own_threads_give_way():
+    def policies(world):
+        comm, before = comm_of(world), set(os.listdir("/proc/self/task"))
+        kept = comm.context.open_gloo(comm.child_name(), comm.ranks)
+        new = set(os.listdir("/proc/self/task")) - before
+        return kept.size, os.sched_getscheduler(0), {os.sched_getscheduler(int(n)) for n in new}
+
+    assert run(2, policies, init=ON_CPU) == [(2, os.SCHED_OTHER, {os.SCHED_BATCH})] * 2

@@ -139,7 +139,7 @@ class Offloaded(FSDP):
     """Takes offloading's path on a CPU as well, where FSDP refuses it as pointless."""
 
     def _backend(self, setup: Setup):
-        return FSDPBackend(setup, self, choose_units(setup.model, None), {})
+        return FSDPBackend(setup, self, choose_units(setup.model, None), {}, {})
 
 
 class Scaled(Tagger):

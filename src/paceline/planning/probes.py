@@ -192,8 +192,8 @@ class _Planning:
     def _end(self, found: Figures | int) -> NoReturn:
         """With the figures, or with the number of stages for which to start again."""
         (self._folder / f"{self._stage}.pickle").write_bytes(pickle.dumps(found))
-        if isinstance(found, Figures) and startup._world is not None:
-            startup._world.barrier()  # Or a later stage would lose its peer.
+        if isinstance(found, Figures) and (world := startup.started_world()) is not None:
+            world.barrier()  # Or a later stage would lose its peer.
         sys.stderr.flush()
         sys.stdout.flush()
         os._exit(0)
