@@ -35,6 +35,16 @@ def batches_that_do_not_count(world, layout, kind, folder):
     OnGrid(world, layout, kind).assert_trains_plainly(batches)
 
 
+def a_constant_for_a_batch_that_does_not_count(world, layout, kind, folder):
+    def loss(batch):
+        found = run.loss(batch)
+        return found if found.weight else paceline.Loss(torch.zeros(()), 0)
+
+    run, batches = OnGrid(world, layout, kind), ragged_batches()[:5]
+    batches[1]["labels"].fill_(IGNORED)
+    run.assert_trains_plainly(batches, loss)
+
+
 def a_step_without_weight(world, layout, kind, folder):
     run, batches = OnGrid(world, layout, kind), ragged_batches()[:3]
     for batch in batches:
@@ -135,6 +145,7 @@ def bf16(world, layout, kind, folder):
 CHECKS = [
     ragged_steps_with_checkpointed_activations,
     batches_that_do_not_count,
+    a_constant_for_a_batch_that_does_not_count,
     a_step_without_weight,
     a_skipped_update,
     outputs_and_metrics_and_two_calls_for_an_update,

@@ -50,7 +50,10 @@ def test_each_rank_computes_only_its_own_logits(world):
         return paceline.Loss(total / count, count)
 
     run.assert_trains_plainly(loss=loss)
-    assert lengths[0] == len(range(13)[world.rank :: world.size])
+    assert lengths[-9] == len(range(13)[world.rank :: world.size])
+    for wrong in lambda x: x.mean(), lambda x: (x[:, 1:] * x[:, :-1]).sum():
+        with pytest.raises(ValueError, match="not the sum of its results for two halves"):
+            paceline.sum_over_tokens(run.grid, wrong, torch.ones(2, 9))
     with pytest.raises(ValueError, match="equally many tokens"):
         paceline.sum_over_tokens(run.grid, summed, torch.ones(2, 3), torch.ones(2, 4))
     with pytest.raises(TypeError, match="takes a Grid, not a Group"):
@@ -70,6 +73,8 @@ class Meddling(Decoder):
                 pooled = hidden.mean(1).square().sum()
             elif number == 1:
                 hidden += hidden.flip(1)
+            elif number == 2 and hidden.requires_grad:
+                hidden.register_hook(lambda gradient: 0.1 * gradient)
         return hidden, pooled
 
 
@@ -132,6 +137,26 @@ def keeps_a_result(self, hidden, angles, mask):
     return Block.forward(self, hidden, angles, mask)
 
 
+def keeps_it_in_a_dict(self, hidden, angles, mask):
+    self.losses = {"own": self.norm(hidden).mean()}
+    return Block.forward(self, hidden, angles, mask)
+
+
+def keeps_it_outside(self, hidden, angles, mask):
+    PENALTIES.append(self.norm(hidden).mean())
+    return Block.forward(self, hidden, angles, mask)
+
+
+def with_forward(forward):
+    model, kind = Decoder(2), type("Odd", (Block,), {"forward": forward})
+    for block in model.blocks:
+        block.__class__ = kind
+    return model
+
+
+PENALTIES = []
+
+
 @pytest.mark.parametrize(
     ("forward", "reason"),
     [
@@ -140,17 +165,13 @@ def keeps_a_result(self, hidden, angles, mask):
         (makes_its_mask, "makes its mask"),
         (returns_a_mean, "which is not by token"),
         (keeps_a_result, "keeps a result in its attribute penalty"),
+        (keeps_it_in_a_dict, "keeps a result in its attribute losses"),
+        (keeps_it_outside, "puts a result into a list or a dict outside it"),
     ],
 )
 @distributed(2)
 def test_a_block_that_cannot_be_split_is_refused_at_its_first_batch(world, forward, reason):
-    def build():
-        model, kind = Decoder(2), type("Odd", (Block,), {"forward": forward})
-        for block in model.blocks:
-            block.__class__ = kind
-        return model
-
-    run = OnGrid(world, "context=2", build=build)
+    run = OnGrid(world, "context=2", build=lambda: with_forward(forward))
     with pytest.raises(ValueError, match=f"context=2 cannot split this model: blocks.0 .*{reason}"):
         run.train()
 
@@ -164,3 +185,32 @@ def test_statistics_are_refused_and_a_hook_is_warned_of(world):
     run.model.blocks[1].norm.register_forward_hook(lambda *_: None)
     with pytest.warns(RuntimeWarning, match="hook inside blocks.1 sees only this process's tokens"):
         run.train(run.steps(ragged_batches()[:1]))
+
+
+@distributed(2)
+def test_a_position_that_counts_only_at_length_is_warned_of(world):
+    def late(self, hidden, angles, mask):
+        places = torch.arange(hidden.shape[1], device=hidden.device)
+        return Block.forward(self, hidden * (1 + places[:, None] // 100), angles, mask)
+
+    run = OnGrid(world, "context=2", build=lambda: with_forward(late))
+    with pytest.warns(RuntimeWarning, match="use arange over their tokens"):
+        run.train(run.steps(ragged_batches()[:1]))
+
+
+@distributed(2)
+def test_an_inputs_gradient_inside_the_loss_is_whole(world):
+    def adversarial(model, tokens):
+        def loss(hidden):
+            return model.blocks[1](model.blocks[0](hidden, angles, None)[0], angles, None)[0].std()
+
+        hidden = model.embed(tokens)
+        angles = torch.ones_like(hidden[0, :, :4])
+        return loss(hidden + torch.autograd.grad(loss(hidden), hidden)[0])
+
+    run, tokens = OnGrid(world, "context=2"), ragged_batches()[0]["tokens"]
+    result = run.engine.backward(lambda batch: adversarial(run.model, batch), [tokens])
+    (want := adversarial(plain := run.plain(), tokens)).backward()
+    assert_same(
+        [result.loss, run.model.embed.weight.grad], [want.detach(), plain.embed.weight.grad]
+    )

@@ -76,3 +76,19 @@ def test_a_plan_that_cannot_work_is_refused_on_one_process_too(world):
     if world.size > 1:
         with pytest.raises(ValueError, match="has 5 experts, which 2 processes cannot share"):
             engine(grid, EXPERTS, Decoder(2, experts=5))
+
+
+class Renormalising(Experts):
+    def forward(self, tokens, chosen, weights):
+        return super().forward(tokens, chosen, weights / weights.sum(-1, keepdim=True))
+
+
+@distributed(2)
+def test_a_module_that_is_no_weighted_sum_is_refused_at_its_first_batch(world):
+    def build():
+        model = mixture()
+        model.blocks[0].experts.__class__ = Renormalising
+        return model
+
+    with pytest.raises(ValueError, match="gives another result when each of its rows has one"):
+        OnGrid(world, "expert=2", build=build).train()

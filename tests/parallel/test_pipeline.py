@@ -102,9 +102,10 @@ def test_a_gradient_that_awaits_its_update_is_saved(world, tmp_path):
 def test_a_write_reaches_its_stage_and_a_sum_over_the_stages_is_refused(world):
     run = OnGrid(world, "pipeline=2")
     plain = run.plain()
-    with torch.no_grad():
-        for parameter in *run.model.parameters(), *plain.parameters():
-            parameter.clamp_(-0.2, 0.2).data.mul_(2)
+    for model in run.model, plain.to(world.device):
+        torch.manual_seed(0)
+        for parameter in model.parameters():
+            nn.init.normal_(parameter).data.clamp_(-0.2, 0.2)
     run.assert_weights(plain.state_dict(), 0)
     run.engine.backward(run.loss, ragged_batches()[:2])
     for use in (
@@ -156,6 +157,25 @@ def test_a_batch_may_leave_the_model_out(world):
     assert_same(
         run.train(run.steps(batches), loss), plainly(run.plain(), batches[:2] + batches[3:])
     )
+
+
+class Centring(Decoder):
+    """Only the last stage comes to its buffers."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(()))
+        self.statistics = nn.BatchNorm1d(16, affine=False)
+
+    def forward(self, tokens, kept=None):
+        logits, balance = super().forward(tokens, kept)
+        self.centre.lerp_(logits.detach().mean(), 0.1)
+        return self.statistics(logits.mT).mT, balance
+
+
+@distributed(2)
+def test_buffers_outside_the_blocks_are_the_last_stages(world):
+    OnGrid(world, "pipeline=2", build=Centring).assert_trains_plainly()
 
 
 class Summing(torch.optim.SGD):

@@ -256,6 +256,7 @@ class Microbatch:
         else:
             self._loss, self.weight, output = read_loss(returned, context.batch)
             self.output, self.metrics = context.unshared(output), read_metrics(returned)
+        self._loss = context.with_graph(self._loss)
         if step.expected_weight is None and step.backend.computes_loss:
             # From the run's first batch that has weight, which is the same on any number of ranks.
             weights = step.data.all_gather("the first backward", checked_weight(self.weight))

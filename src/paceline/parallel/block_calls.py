@@ -4,15 +4,21 @@ A block that runs on a part of the sequence, or on one stage, must pass on its r
 axis can see them: in what it returns, or in the outputs that transformers records.
 """
 
+import contextlib
+import gc
 import sys
 import warnings
-from collections.abc import Callable, MutableMapping
+from collections import deque
+from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from paceline._torch.autograd import in_backward
 from paceline._torch.compile import is_compiled
 from paceline._torch.modules import post_hooks
+from paceline._torch.tensors import operands_of
 from paceline.group.late_checks import user_level
 from paceline.model.blocks import main_blocks, transformers_models
 
@@ -52,6 +58,9 @@ class Recording:
         found = (collector and collector.get()) or {}
         self._lists: Recorded = {key: one for key, one in found.items() if isinstance(one, list)}
         self._starts = {key: len(one) for key, one in self._lists.items()}
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._lists
 
     def new(self) -> Recorded:
         found = {key: one[self._starts[key] :] for key, one in self._lists.items()}
@@ -95,14 +104,18 @@ class LeakCheck:
             one for one in (*args, *kwargs.values()) if isinstance(one, list | MutableMapping)
         ]
         lengths = list(map(len, containers))
-        output = call(*args, **kwargs)
+        recording, cache = Recording(), cache_in(args, kwargs)
+        with _kept_elsewhere(self._calls <= 2 and not in_backward()) as kept:
+            output = call(*args, **kwargs)
         if lengths != list(map(len, containers)):
             self._refuse(f"{self._name} adds to a list or a dict that it is given")
         for name, module in self._block.named_modules(prefix=self._name):
             # The old weight_norm and pruning keep a computed weight in an attribute.
             weights = {key.rpartition("_")[0] for key in module._parameters}
             for key, value in vars(module).items():
-                if isinstance(value, Tensor) and value.grad_fn is not None and key not in weights:
+                if key in weights:
+                    kept.pop(id(value), None)
+                elif key != "_parameters" and any(map(_is_result, operands_of(value))):
                     self._refuse(f"{name} keeps a result in its attribute {key}")
             if any(map(_is_scripts, post_hooks(module))):
                 warnings.warn(
@@ -111,13 +124,49 @@ class LeakCheck:
                     RuntimeWarning,
                     stacklevel=user_level(),
                 )
+        caches = (
+            getattr(cache, "self_attention_cache", cache),
+            getattr(cache, "cross_attention_cache", None),
+        )
+        cached = [vars(layer) for one in caches for layer in getattr(one, "layers", ())]
+        if kept.keys() - set(map(id, operands_of([recording.new(), cached]))):
+            self._refuse(f"{self._name} puts a result into a list or a dict outside it")
         return output
 
     def _refuse(self, fault: str) -> None:
         raise ValueError(
             f"{self._axis} cannot split this model: {fault}, and code that reads it "
-            f"{self._unseen}. Have the block return it, after its hidden state."
+            f"{self._unseen}. Have a block return it after its hidden state, or compute it outside."
         )
+
+
+def _is_result(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.grad_fn is not None
+
+
+@contextlib.contextmanager
+def _kept_elsewhere(searches: bool) -> Iterator[dict[int, Tensor]]:
+    """Afterwards it has, by id, the results made meanwhile that an older list or dict holds.
+
+    While nothing is collected, the collector's youngest generation has all that is new.
+    """
+    found: dict[int, Tensor] = {}
+    if not (searches and torch.is_grad_enabled() and gc.isenabled()):
+        yield found
+        return
+    gc.collect(0)
+    gc.disable()
+    try:
+        yield found
+        young = gc.get_objects(0)
+    finally:
+        gc.enable()
+    results = {id(one): one for one in young if issubclass(type(one), Tensor) and _is_result(one)}
+    new = {*map(id, young), id(young), id(results)}
+    for holder in gc.get_referrers(*results.values()) if results else ():
+        if isinstance(holder, list | dict | deque) and id(holder) not in new:
+            values = holder.values() if isinstance(holder, dict) else holder
+            found.update({id(one): one for one in values if id(one) in results})
 
 
 def _is_scripts(hook: Any) -> bool:

@@ -9,8 +9,10 @@ from collections.abc import Callable, Collection
 from typing import Any, Literal, Protocol
 from weakref import WeakSet, WeakValueDictionary
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from paceline._torch.tensors import operands_of
 from paceline.group import Communicator, OutOfStepError
 from paceline.group.monitor.diagnosis import processes
 from paceline.model.buffers import SavedBuffers
@@ -139,6 +141,7 @@ class ForwardContext:
         queue: in `predict`, for the models that are sharded over the ranks that call it.
         sharded: the sharded models that the function has run.
         trace: a hash of the order in which their units ran, for the ranks to compare.
+        outputs: of those units and of split experts, until the function's loss has been read.
         is_running: whether the function has yet to return.
         reads_shards: whether it has read a sharded weight from outside its unit.
     """
@@ -158,6 +161,7 @@ class ForwardContext:
         self.queue = queue
         self.sharded: list[Sharded] = []
         self.trace = 0
+        self.outputs: list[tuple[Tensor]] = []  # Not bare, or a `LeakCheck` would find them.
         self.is_running = True
         self.reads_shards = False
         self._registry = registry_of(comm)
@@ -231,6 +235,19 @@ class ForwardContext:
                 self.queue.drain()
         return returned
 
+    def note_output(self, value: Any) -> None:
+        """Of a module whose backward pass has collectives."""
+        if self.is_running and torch.is_grad_enabled():
+            found = (one for one in operands_of(value) if isinstance(one, Tensor))
+            self.outputs += [(one,) for one in found if one.requires_grad]
+
+    def with_graph(self, loss: Any) -> Any:
+        """A batch of weight 0 may return a constant, and its pass must still make those."""
+        outputs, self.outputs = self.outputs, []
+        if not (outputs and isinstance(loss, Tensor)) or loss.requires_grad:
+            return loss
+        return sum((one.flatten()[:0].sum().real for (one,) in outputs), loss.to(self.comm.device))
+
     def unshared(self, value: Any) -> Any:
         """For what outlives the call."""
         for model in self.sharded if value is not None else ():
@@ -243,7 +260,7 @@ class ForwardContext:
     def close(self) -> None:
         """Undo what a dummy batch did to buffers, and free what was gathered. It acts once."""
         buffers, sharded = self._buffers, self.sharded
-        self.batch, self._buffers, self.sharded = NO_BATCH, None, []
+        self.batch, self._buffers, self.sharded, self.outputs = NO_BATCH, None, [], []
         if buffers is not None:
             buffers.restore()
         for model in sharded:

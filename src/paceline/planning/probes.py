@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import io
 import itertools
 import os
 import pickle
@@ -12,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
+import safetensors.torch
 import torch
 
 from paceline._torch.tensors import local, operands_of
@@ -46,6 +48,8 @@ def install(folder: Path, size: int) -> None:
     wrap(Tracker, "__init__", without_sinks)
     for name in ("save", "load", "wait", "mark"):
         wrap(Checkpoints, name, _nothing)
+    wrap(torch, "save", _only_to_memory)  # The weights have no values.
+    wrap(safetensors.torch, "save_file", _nothing)
     for name in ("load_weights", "init_weights"):
         wrap(Engine, name, _as_if_filled)
     wrap(Engine, "predict", lambda predict, *a, **k: itertools.islice(predict(*a, **k), 1))
@@ -57,6 +61,11 @@ def install(folder: Path, size: int) -> None:
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
     pass
+
+
+def _only_to_memory(save: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+    if isinstance(f, io.BytesIO):
+        save(obj, f, *args, **kwargs)
 
 
 def _as_if_filled(_: Any, engine: Engine, *args: Any, **kwargs: Any) -> Unmatched:
@@ -95,16 +104,19 @@ class _Planning:
             self._end(stages)
         return grid(world, **sizes)
 
-    def _engine(self, init: Any, engine: Engine, /, layout: Any, *args: Any, **more: Any) -> None:
+    def _engine(self, init: Any, engine: Engine, /, world: Any, *args: Any, **more: Any) -> None:
         strategy = more.get("strategy", DDP())
         if not isinstance(strategy, DDP | FSDP) or getattr(strategy, "cpu_offload", False):
             raise ValueError("paceline plan covers DDP, and FSDP without cpu_offload.")
         if isinstance(strategy, FSDP) and strategy.shard_over == "node":
-            tensor = layout.tensor.size if hasattr(layout, "tensor") else 1
+            tensor = world.tensor.size if hasattr(world, "tensor") else 1
             width = min(_ON_A_MACHINE, self._context.size // self._stages)
             more["strategy"] = dataclasses.replace(strategy, shard_over=max(1, width // tensor))
-        init(engine, layout, *args, **more | {"compile": False})
+        init(engine, world, *args, **more | {"compile": False})
         self._strategies[engine._backend] = strategy
+        for module in engine._backend.model.modules():  # It also removes older files.
+            if hasattr(type(module), "save_pretrained"):
+                vars(module)["save_pretrained"] = _nothing
         engine._input_check._read = True  # A large batch has no values to compare.
 
     def _backward(self, backward: Any, step: TrainStep, /, *args: Any) -> Any:

@@ -46,17 +46,17 @@ class Absent(Tensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, name = kwargs or {}, op.overloadpacket.__name__
+        is_blank = name.startswith("new_") or name.endswith("_like")
+        if torch.Tag.nondeterministic_seeded in op.tags and not is_blank:  # Later draws must agree.
+            op(*map_operands(Absent, _ones_like, args), **kwargs)
         if written := [one for one in written_operands(op, args, kwargs) if one is not None]:
             if not all(map(is_absent, written)):
                 raise RuntimeError(USED_HERE)
             return None if name.startswith("_foreach") else written[0]
         first = next(filter(is_absent, operands_of((args, kwargs))))
         device = kwargs.get("device") or first.device
-        is_blank = name.startswith("new_") or name.endswith("_like")
-        if is_blank and not isinstance(first, nn.Parameter):
+        if is_blank and (name.startswith("rand") or not isinstance(first, nn.Parameter)):
             return op(torch.empty_like(_on_meta(first), device=device), *args[1:], **kwargs)
-        if torch.Tag.nondeterministic_seeded in op.tags:  # Later draws must be the other stage's.
-            op(*map_operands(Absent, lambda one: one.new_ones(one.shape), args), **kwargs)
         args, kwargs = map_operands(Tensor, _on_meta, (args, kwargs))
         try:
             results = op(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
@@ -113,3 +113,7 @@ def with_arrived(operands: Any) -> Any:
 
 def _on_meta(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+def _ones_like(tensor: Tensor) -> Tensor:
+    return torch.ones(tensor.shape, dtype=tensor.dtype, device=tensor.device)

@@ -209,6 +209,8 @@ def test_what_transformers_models_cannot_do_is_refused(world):
     with pytest.raises(ValueError, match="does not fill its key-value cache"):
         tokens = batch["input_ids"]
         engine.backward(lambda _: model(tokens, cache=model(tokens).cache).logits.sum(), [batch])
+    with pytest.raises(ValueError, match="Leave output_attentions out"):
+        engine.backward(lambda _: model(tokens, output_attentions=True).logits.sum(), [batch])
     sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 2, "vocab_size": 32}
     model = transformers.BartForConditionalGeneration(transformers.BartConfig(**sizes, dropout=0))
     engine = paceline.Engine(world.grid(context=2), model)

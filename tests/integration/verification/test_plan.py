@@ -21,7 +21,8 @@ grid = world.grid(pipeline=2 if "stages" in sys.argv else 1)
 blocks = [nn.Sequential(nn.Linear(4096, 4096, bias=False), nn.ReLU()) for _ in range(64)]
 model = nn.Sequential(*blocks)
 strategy = paceline.FSDP() if "fsdp" in sys.argv else paceline.DDP()
-engine = paceline.Engine(grid, model, torch.optim.AdamW(model.parameters()), strategy=strategy)
+optimizer = torch.optim.AdamW(model.parameters())
+engine = paceline.Engine(world=grid, model=model, optimizer=optimizer, strategy=strategy)
 data = [torch.randn(2, 4096)] * 40
 steps = paceline.Steps(grid.data, data, batches_per_step=2 * grid.data.size)
 checkpoints = paceline.Checkpoints(world, "run", {"engine": engine, "steps": steps})
@@ -32,6 +33,7 @@ with paceline.tracking.Tracker(world, paceline.tracking.JSONL("log.jsonl")) as t
         engine.step()
         tracker.log({"loss": 1 / result.loss.item()}, step.index)
         checkpoints.save(step.index)
+        torch.save(engine.weights(), "weights.pt")
         assert "fails" not in sys.argv, "its own fault"
 """
 WEIGHTS = 64 * 4096**2 * 4

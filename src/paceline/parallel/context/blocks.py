@@ -72,6 +72,12 @@ class SplitBlock:
     def _may_split(self, cache: Any) -> bool:
         """Generation needs all tokens in its cache, and only transformers' can be recognised."""
         if in_backward() and True not in self._probed:  # A reentrant checkpoint's second run.
+            warnings.warn(
+                "Blocks under a reentrant checkpoint run whole on every process of the context "
+                "axis, which then saves nothing. Pass use_reentrant=False.",
+                RuntimeWarning,
+                stacklevel=user_level(),
+            )
             return False
         if torch.is_grad_enabled():
             return cache is None or not cache.get_seq_length()
@@ -84,17 +90,21 @@ class SplitBlock:
 
     def _split(self, call: Call, given: Arguments, hidden: Tensor) -> Any:
         comm = self._comm
-        if isinstance(hidden, SplitSequence) and hidden.whole is None:
+        if isinstance(hidden, SplitSequence) and hidden.is_untouched:
             span, part = hidden.span, hidden.part
         else:  # NCCL does not notice messages of different sizes.
             comm.barrier(f"the splitting of a sequence of shape {tuple(hidden.shape)}")
             span = Span(comm, even_sizes(hidden.shape[1], comm.size))
-            part = span.cut(hidden, 1).clone(memory_format=torch.contiguous_format)
+            part = span.cut(hidden, 1)
             self._in_backward_use(None, part)
         args, kwargs = self._arguments.changed(given, part, span.cut)
         wholes = {name: one for name, one in given[1].items() if kwargs[name] is not one}
         attend = functools.partial(attend_split, dataclasses.replace(span, wholes=wholes))
-        recording = Recording()
+        if "attentions" in (recording := Recording()):
+            raise ValueError(
+                f"Under context={comm.size}, no process has all heads' attention maps. Leave "
+                "output_attentions out, or use another axis."
+            )
         with self._interception.using(attend):
             output = self._with_own_draws(call, args, kwargs)
         result = hidden_state(output)

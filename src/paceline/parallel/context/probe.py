@@ -6,24 +6,26 @@ A convolution, a recurrence, or a position counted inside the block makes the tw
 
 import contextlib
 import math
-from collections.abc import Iterator
+import sys
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from paceline._torch.autograd import version
-from paceline.optim.gradients import HALF
+from paceline.group.late_checks import user_level
 from paceline.parallel.block_calls import Call, Recording, hidden_state
 from paceline.parallel.context.arguments import Arguments, TokenArguments
 from paceline.parallel.context.attention import Interception, Kernel
-from paceline.tensors.rng import Generators
+from paceline.parallel.trials import differs, trying_out
 
 _BEFORE, _TOKENS, _AFTER = 3, 7, 1
-_ROUNDING, _NARROW_ROUNDING = 1e-3, 5e-2
 _CURE = (
     "It must take a (batch, tokens, width) tensor first, get its positions as arguments, and "
-    "attend by F.scaled_dot_product_attention or transformers' attention interface."
+    "attend by transformers' attention interface or by F.scaled_dot_product_attention, called "
+    "under that name. nn.MultiheadAttention can be split only without masks."
 )
 
 
@@ -43,11 +45,11 @@ class Probe:
         self._interception, self._ranks = interception, ranks
 
     def fault(self, call: Call, given: Arguments) -> str | None:
-        """Every rank of a sharded block calls it. It leaves no trace."""
+        """Every rank of a sharded block calls it."""
         hidden, recording = self._arguments.hidden(*given), Recording()
         total = _BEFORE + _TOKENS + _AFTER
-        with Generators() as generators, torch.no_grad(), _evaluating(self._block):
-            generators.seed(0)
+        first, second = (_Counting(len(hidden), length) for length in (_TOKENS, total))
+        with trying_out(self._block), _uncompiled():
             shape = len(hidden), total, hidden.shape[2]
             noise = torch.randn(shape, dtype=hidden.dtype, device=hidden.device)
             inner = slice(_BEFORE, _BEFORE + _TOKENS)
@@ -55,25 +57,32 @@ class Probe:
             among[:, inner] = noise[:, inner]
             places = torch.arange(total, device=hidden.device) % hidden.shape[1]
             try:
-                alone = self._run(call, given, noise[:, inner].clone(), places[inner])
-                wider = self._run(call, given, among, places)
+                alone = self._run(call, given, noise[:, inner].clone(), places[inner], first)
+                wider = self._run(call, given, among, places, second)
             except _Found as found:
                 return str(found)
             finally:
                 recording.put({})
         if [masks for _, masks in alone] != [masks for _, masks in wider]:
             return "makes its mask or its bias from the number of tokens that it is given"
-        is_narrow = hidden.dtype in HALF or torch.is_autocast_enabled(hidden.device.type)
         for (ours, _), (theirs, _) in zip(alone, wider, strict=True):
-            error = (ours.float() - theirs[..., inner, :].float()).norm()
-            if error.isnan():
+            if theirs[..., inner, :].isnan().any():
                 return "mixes tokens outside attention, as a convolution or a recurrence does"
-            if error > ours.float().norm() * (_NARROW_ROUNDING if is_narrow else _ROUNDING):
+            if differs(ours, theirs[..., inner, :]):
                 return "counts its tokens' positions by itself"
+        if suspects := sorted(first.found & second.found):
+            warnings.warn(
+                f"The blocks use {' and '.join(suspects)} over their tokens. Under "
+                f"context={self._ranks} that covers only one process's, so if it gives positions "
+                "or a capacity, the result is not that of one process. Pass positions in as an "
+                "argument, or use another axis.",
+                RuntimeWarning,
+                stacklevel=user_level(),
+            )
         return None
 
     def _run(
-        self, call: Call, given: Arguments, hidden: Tensor, places: Tensor
+        self, call: Call, given: Arguments, hidden: Tensor, places: Tensor, watch: "_Counting"
     ) -> list[tuple[Tensor, list[torch.Size]]]:
         """What attention gets and what the block returns, each with the shapes of any masks."""
         seen: list[tuple[Tensor, list[torch.Size]]] = []
@@ -95,7 +104,7 @@ class Probe:
             given, hidden, lambda tensor, dim: tensor.index_select(dim, places.to(tensor.device))
         )
         buffers = list(map(version, self._block.buffers()))
-        with self._interception.using(attend):
+        with self._interception.using(attend), watch:
             try:
                 output = hidden_state(call(*args, **kwargs))
             except (RuntimeError, IndexError, AssertionError) as error:
@@ -109,18 +118,33 @@ class Probe:
         return [*seen, (output, [])]
 
 
+def _uncompiled() -> contextlib.AbstractContextManager[object]:
+    has_compiler = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if has_compiler else contextlib.nullcontext()
+
+
 class _Found(Exception):
     pass
 
 
-@contextlib.contextmanager
-def _evaluating(block: nn.Module) -> Iterator[None]:
-    """Without dropout. The flag alone, since some modules do work when their mode changes."""
-    training = [module for module in block.modules() if module.training]
-    for module in training:
-        module.training = False
-    try:
-        yield
-    finally:
-        for module in training:
-            module.training = True
+class _Counting(TorchFunctionMode):
+    """Notes what numbers or accumulates the tokens, which may show only at another length."""
+
+    def __init__(self, batch: int, length: int) -> None:
+        super().__init__()
+        self.found: set[str] = set()
+        self._batch, self._length = batch, length
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result, name = func(*args, **kwargs), getattr(func, "__name__", "")
+        if name == "arange" and len(result) == self._length:
+            self.found.add("arange")
+        elif name == "cumsum":
+            size = result.shape[args[1] if args[1:] else kwargs["dim"]]
+            self.found.update(
+                ["cumsum"] if size in (self._length, self._batch * self._length) else []
+            )
+        elif name == "__getitem__" and isinstance(args[0], nn.Parameter):
+            self.found.update(["a slice of a weight"] if self._length in result.shape else [])
+        return result

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from paceline._torch.autograd import hooks_of
 from paceline._torch.tensors import map_operands, without_memory
 from paceline.group import Communicator
 from paceline.group.differentiable import all_gather, swap
@@ -39,7 +40,8 @@ class Span:
         return sum(self.sizes)
 
     def cut(self, whole: Tensor, dim: int) -> Tensor:
-        return whole.narrow(dim, sum(self.sizes[: self.comm.rank]), self.own)
+        part: Tensor = _Cut.apply(whole, self, dim)  # type: ignore[no-untyped-call]
+        return part
 
     def gather(self, part: Tensor) -> Tensor:
         return all_gather(self.comm, _WHAT, part, 1, self.sizes)
@@ -62,6 +64,11 @@ class SplitSequence(Tensor):
         made.part, made.span, made.whole = part, span, None
         return made
 
+    @property
+    def is_untouched(self) -> bool:
+        """Whether the next block may take `part`, which passes over this tensor's own hooks."""
+        return self.whole is None and not (self.retains_grad or hooks_of(self).on_gradient)
+
     def gathered(self) -> Tensor:
         if self.whole is None:
             self.whole = self.span.gather(self.part.detach())
@@ -73,6 +80,25 @@ class SplitSequence(Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         args, kwargs = map_operands(SplitSequence, cls.gathered, (args, kwargs or {}))
         return op(*args, **kwargs)
+
+
+class _Cut(torch.autograd.Function):
+    """Every rank gets its share of the whole gradient, and not all of it for its own tokens.
+
+    Both have the same sum over the ranks, but only this suits an `autograd.grad` in the loss.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, span: Span, dim: int) -> Tensor:
+        ctx.span, ctx.dim = span, dim
+        part = whole.narrow(dim, sum(span.sizes[: span.comm.rank]), span.own)
+        return part.clone(memory_format=torch.contiguous_format)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        comm, sizes = ctx.span.comm, ctx.span.sizes
+        what = "the gradient of a sequence that was split"
+        return all_gather(comm, what, gradient / comm.size, ctx.dim, sizes), None, None
 
 
 class _Gather(torch.autograd.Function):

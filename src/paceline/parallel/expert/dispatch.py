@@ -20,6 +20,7 @@ from paceline.parallel.block_calls import Call
 from paceline.parallel.expert.plan import CONTRACT
 from paceline.parallel.expert.weights import own_experts
 from paceline.parallel.registry import Attempt, queue_of, registry_of
+from paceline.parallel.trials import differs, trying_out
 from paceline.tensors.device import to_device
 from paceline.tensors.rng import torch_draws
 
@@ -88,7 +89,8 @@ class _Layer:
         self._count = len(next(module.parameters()))
         self._signature = inspect.signature(module.forward)
         self._swapped = False  # Whether it takes the weights before the chosen experts.
-        self._has_run = False
+        self._each = 0  # How many experts a token has.
+        self._is_checked = self._has_run = False
         module.forward = Wrapped(module.forward, self._on_own_experts)
         self._call = around_call(module, self._dispatch)
 
@@ -101,6 +103,7 @@ class _Layer:
         tokens, chosen, weights = self._arguments(args, kwargs)
         self._mixtures.wait_for(self)
         rows, each = tokens.reshape(-1, tokens.shape[-1]), chosen.shape[-1]
+        self._each = each
         context, flat = self._mixtures.registry.current, chosen.reshape(-1)
         if context is not None and context.is_idle:  # A dummy batch's would only cost time.
             flat = flat[:0]
@@ -110,7 +113,10 @@ class _Layer:
             back.register_hook(self._mixtures.mask)
         outputs = back.new_zeros(chosen.numel(), back.shape[1]).index_copy(0, order, back)
         weighted = outputs.view(len(rows), each, back.shape[1]) * weights.reshape(-1, each, 1)
-        return weighted.sum(1).to(tokens.dtype).view(tokens.shape)
+        total = weighted.sum(1).to(tokens.dtype).view(tokens.shape)
+        if context is not None:
+            context.note_output(total)
+        return total
 
     def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
         given = list(self._signature.bind(*args, **kwargs).arguments.values())
@@ -160,11 +166,38 @@ class _Layer:
 
     def _on_own_experts(self, forward: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with own_experts(self._module) as weights:
+            if self._each and not self._is_checked and not in_backward():
+                self._check(forward, args[0], len(weights[0]))
             if not len(args[0]):  # The backward pass must still come here, and reach them.
                 return sum((one[:0].sum() for one in weights), args[0])
             if self._has_run or not self._module.training:
                 return forward(*args, **kwargs)
             return self._watching_draws(functools.partial(forward, *args, **kwargs))
+
+    def _check(self, forward: Call, like: Tensor, experts: int) -> None:
+        """A few tokens, each by itself as the model would send it, and then as they arrive here."""
+
+        def run(tokens: Tensor, *routing: Tensor) -> Tensor:
+            output: Tensor = forward(tokens, *routing[:: -1 if self._swapped else 1])
+            return output
+
+        count, each = 3, min(self._each, experts)
+        with trying_out(self._module):
+            tokens = torch.randn(count, like.shape[1], dtype=like.dtype, device=like.device)
+            chosen = torch.arange(count * each, device=like.device).view(count, each) % experts
+            weights = tokens.new_empty(count, each).uniform_(0.1, 0.4)
+            before = torch_draws(like.device)
+            want = torch.cat(list(map(run, tokens.split(1), chosen.split(1), weights.split(1))))
+            rows, flat = tokens.repeat_interleave(each, 0), chosen.view(-1, 1)
+            each_output = run(rows, flat, torch.ones_like(flat, dtype=like.dtype))
+            got = (each_output.view(count, each, -1) * weights[..., None]).sum(1)
+            if torch_draws(like.device) == before and differs(got, want):
+                raise ValueError(
+                    f"{self._name} gives another result when each of its rows has one expert of "
+                    f"weight 1, so it cannot be split. {CONTRACT} It must take the number of "
+                    "experts for a token from its arguments."
+                )
+        self._is_checked = True
 
     def _watching_draws(self, run: Call) -> Any:
         self._has_run, before = True, torch_draws(self._comm.device)

@@ -142,4 +142,7 @@ def _is_sharded(tensor: Any) -> bool:
 
 @eager
 def _own_outputs(registry: ModelRegistry, module: nn.Module, args: Any, output: Any) -> Any:
-    return own_outputs(registry, output)
+    output = own_outputs(registry, output)
+    if registry.current is not None:
+        registry.current.note_output(output)
+    return output

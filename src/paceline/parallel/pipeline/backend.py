@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from paceline._torch.tensors import local
 from paceline.group import Communicator
 from paceline.group.subgroups import along
-from paceline.model.placement import broadcast_batch, broadcast_weights
+from paceline.model.placement import broadcast_batch, broadcast_weights, persistent_buffers
 from paceline.optim import gradients
 from paceline.optim.grad_norm import LocalGradients
 from paceline.parallel.backend import Backend, Schedulable, Setup
@@ -160,9 +160,18 @@ class PipelineBackend(Backend):
         return self._stage.flags()
 
     def from_last_stage(self, what: str, value: T) -> T:
-        last = self._stages.count - 1
-        found: T = broadcast_batch(self._pipeline, f"the result of {what}", value, last)
-        return found
+        """The buffers that every stage has go along, since only it makes all writes to them."""
+        last, parts = self._stages.count - 1, tuple(f"{one.name}." for one in self._stages.parts)
+        own = {key: one for key, one in persistent_buffers(self.model) if not key.startswith(parts)}
+        found: tuple[T, dict[str, Tensor]]
+        found = broadcast_batch(self._pipeline, f"the result of {what}", (value, own), last)
+        for key, values in () if self.computes_loss else found[1].items():
+            if key in own and own[key].shape == values.shape:
+                own[key].detach().copy_(values)
+            else:
+                path, _, name = key.rpartition(".")
+                setattr(self.model.get_submodule(path), name, values)
+        return found[0]
 
     def finish(self, factor: Number, used: Callable[[], list[bool]]) -> None:
         self._stage.finish(factor, used)

@@ -94,7 +94,7 @@ class Calls:
     def _call(
         self, part: Part, leaks: LeakCheck, call: Call, args: Any, kwargs: dict[str, Any]
     ) -> Any:
-        if part.is_block:
+        if part.is_block or part.stage + 1 < self._stages.count:
             call = functools.partial(_checked, leaks, call)
         if in_backward():
             if part.stage != self._stages.own:
@@ -178,6 +178,11 @@ class Calls:
             raise RuntimeError(
                 "Only its own engine's backward carries gradients through a pipeline's model. "
                 "Run it in engine.predict, or under torch.no_grad()."
+            )
+        if any(getattr(one, "is_nested", False) for one in tensors):
+            raise ValueError(
+                f"{self._stages.axis} cannot send the nested tensor that {part.name} is given. "
+                "Build nn.TransformerEncoder with enable_nested_tensor=False."
             )
         comm, cache = self._comm, cache_in(args, kwargs)
         cache = getattr(cache, "self_attention_cache", cache)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from paceline._torch.modules import NormWithStatistics
 from paceline.group import Communicator
 from paceline.group.subgroups import shared_partition
 from paceline.model.blocks import count_weights
@@ -153,8 +154,8 @@ def _parts_below(
 
 def _is_worth_a_stage(module: nn.Module) -> bool:
     """Norms are small, and many models define theirs far from where they run."""
-    has_state = count_weights(module) and any(True for _ in module.buffers())
-    return bool(has_state) or any(parameter.dim() > 1 for parameter in module.parameters())
+    has_statistics = any(isinstance(one, NormWithStatistics) for one in module.modules())
+    return has_statistics or any(parameter.dim() > 1 for parameter in module.parameters())
 
 
 def _assigned(
