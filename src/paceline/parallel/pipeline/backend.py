@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -171,7 +171,7 @@ class PipelineBackend(Backend):
             else:
                 path, _, name = key.rpartition(".")
                 setattr(self.model.get_submodule(path), name, values)
-        return found[0]
+        return cast(T, found[0])
 
     def finish(self, factor: Number, used: Callable[[], list[bool]]) -> None:
         self._stage.finish(factor, used)
