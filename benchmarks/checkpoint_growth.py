@@ -49,8 +49,9 @@ def measured(
 def measure(megabytes: int, folder: Path) -> dict:
     import torch.distributed.checkpoint  # So that no round pays for importing it.
 
-    from paceline.checkpoint.export import open_checkpoint, stored_weights
+    from paceline.checkpoint.export import stored_weights
     from paceline.checkpoint.format.weight_files import write_weights
+    from paceline.checkpoint.weights import open_checkpoint
 
     world = paceline.init(device="cpu")
     paceline.seed(world, 0)

@@ -16,19 +16,24 @@ def collectives(work):
     return [event.name for event in profile.events() if event.name.startswith("gloo:")]
 
 
-@pytest.mark.parametrize("batches_each", [1, 4])
-@distributed(3, machines=2, init={"device": "cpu"})
-def test_a_step_sums_its_gradients_its_tally_and_its_norm_and_no_more(world, batches_each):
-    model, engine = trained(world)
-    per_step = batches_each * world.size
-    steps = iter(steps_of(world, features(*[2] * 3 * per_step), per_step))
+@distributed(3, machines=2, init={"device": "cpu"}, fresh=True)  # An earlier BatchNorm would count.
+def test_a_step_sums_its_gradients_with_its_totals_and_then_its_norm(world):
+    def of_second_step(layer, per_step):
+        model = torch.nn.Sequential(torch.nn.Linear(WIDTH, WIDTH), layer(WIDTH)).double()
+        engine = paceline.Engine(world, model, torch.optim.AdamW(model.parameters()), clip_norm=1.0)
+        steps = iter(steps_of(world, features(*[2] * 3 * per_step), per_step))
 
-    def one_step():
-        engine.backward(lambda batch: energy(model, batch), next(steps))
-        engine.step()
+        def one_step():
+            engine.backward(lambda batch: energy(model, batch), next(steps))
+            engine.step()
 
-    one_step()
-    assert collectives(one_step) == ["gloo:all_to_all"] * 3  # Small sums take one hop each.
+        one_step()
+        return collectives(one_step)
+
+    hop = ["gloo:all_to_all"]  # Small sums take one each.
+    assert of_second_step(torch.nn.LayerNorm, 3) == 2 * hop
+    assert of_second_step(torch.nn.LayerNorm, 12) == 2 * hop
+    assert of_second_step(torch.nn.BatchNorm1d, 12) == 3 * hop
 
 
 @distributed(3, machines=2)

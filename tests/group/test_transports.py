@@ -271,3 +271,23 @@ def test_only_gloos_own_threads_give_way():
         return kept.size, os.sched_getscheduler(0), {os.sched_getscheduler(int(n)) for n in new}
 
     assert run(2, policies, init=ON_CPU) == [(2, os.SCHED_OTHER, {os.SCHED_BATCH})] * 2
+
+
+@COUNTS
+def test_a_last_sum_is_right_whether_or_not_another_takes_it_along(count):
+    def check(transport):
+        mine, total = transport.rank + 1, sum(range(count + 1))
+        halves, singles = (transport.allocate(3, one) for one in (torch.bfloat16, torch.float32))
+        for length, op in [(0, "sum"), (1, "sum"), (5, "max"), (1 << 18, "sum")]:
+            other = torch.full([length], mine, dtype=torch.float64)
+            waits = []
+            for buffer in halves, singles:
+                buffer.tensor.copy_(mine * torch.arange(3))
+                waits.append(buffer.start_last_sum())
+            transport.all_reduce(other, op)
+            for wait in waits:
+                wait()
+            assert other.eq(total if op == "sum" else count).all()
+            assert halves.tensor.tolist() == singles.tensor.tolist() == [0, total, 2 * total]
+
+    on_transport(count, TorchTransport, check)

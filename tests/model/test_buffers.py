@@ -38,6 +38,21 @@ def test_a_second_pass_with_momentum_zero(world, strategy):
     compare(world, strategy, normed, twice_with_momentum_zero, features(4, 3, 5, 6, 3, 4), 5)
 
 
+@pytest.mark.parametrize("bitwise", [False, True])
+@distributed(3, fresh=True)  # The runs travel with the totals only for a group's first model.
+def test_steps_that_grow_and_shrink(world, bitwise):
+    plain, model = seeded(normed), seeded(normed)
+    plain[3].momentum = model[3].momentum = None
+    engine = Engine(world, model, bitwise=bitwise)
+    for count in 2, 2, 1, 7, 4, 7, 8:
+        window = features(*range(3, 3 + count))
+        for batch in window:
+            twice_with_momentum_zero(plain, batch)
+        step = next(iter(steps_of(world, window, count)))
+        engine.backward(lambda batch: twice_with_momentum_zero(model, batch), step)
+        assert_buffers(model, plain)
+
+
 ACTIONS = st.tuples(st.integers(0, 1), st.sampled_from([0.0, 0.1, 0.6, 1.0, None, None, "reset"]))
 
 

@@ -201,8 +201,10 @@ class TrainStep:
             what += f" with the metrics {', '.join(names)}"
         changes = "" if buffers is None else buffers.changes()
         writes = None if buffers is None else buffers.evidence()
+        runs = None if buffers is None else buffers.statistics.early_table(counts)
+        more = [one for one in (writes, runs) if one is not None]
         (weight, loss, *sums), used = self.stats.all_reduce(
-            what + changes, columns, backend.used() + backend.flags(), writes
+            what + changes, columns, backend.used() + backend.flags(), more
         )
         if backend.knows_used_early:
             backend.wait()

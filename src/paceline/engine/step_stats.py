@@ -54,11 +54,11 @@ class StepStats:
         return places
 
     def all_reduce(
-        self, what: str, columns: list[list[Number]], flags: list[bool], more: Tensor | None
+        self, what: str, columns: list[list[Number]], flags: list[bool], more: list[Tensor]
     ) -> tuple[list[Number], Flags]:
         """Each column's total over all ranks' `terms`, and the flags that any rank has set.
 
-        The first column is the weights. All must give the same `what`. `more` is summed too.
+        The first column is the weights. All must give the same `what`. `more` are summed too.
         """
         comm, count = self._comm, len(columns[0])
         if comm.size == 1 and not self._bitwise:
@@ -90,12 +90,16 @@ class StepStats:
         """Make the check that the last `all_reduce` put off, which waits for the device."""
         self._comm.context.late_checks.make(self)
 
-    def _summed(self, stats: Tensor, more: Tensor | None) -> Tensor:
-        message = stats if more is None else torch.cat([stats, more.view(-1)])
+    def _summed(self, stats: Tensor, more: list[Tensor]) -> Tensor:
+        if not more:
+            self._comm.tensors.all_reduce(stats)
+            return stats
+        message = torch.cat([stats, *(one.view(-1) for one in more)])
         self._comm.tensors.all_reduce(message)
-        if more is not None:
-            more.copy_(message[len(stats) :].view_as(more) / self._repeats)
-        return message[: len(stats)]
+        stats, *sums = message.split([len(stats), *map(Tensor.numel, more)])
+        for one, total in zip(more, sums, strict=True):
+            torch.div(total.view_as(one), self._repeats, out=one)
+        return stats
 
     def _check(self, what: str, signature: int, sums: list[float]) -> None:
         """Numbers all equal one of them exactly when their mean and their mean square do."""

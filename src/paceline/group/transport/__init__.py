@@ -27,7 +27,7 @@ TRANSPORT_GRACE = 30
 _SLICE = timedelta(seconds=1)
 _NEVER = timedelta(days=3650)
 _LARGE_BYTES, _FEW_RANKS = 1 << 18, 4
-_MOST_DIRECT_BYTES = 1 << 21  # That a rank sends, where all send their whole tensor to all.
+_MOST_DIRECT_BYTES = 1 << 20  # Of all ranks' copies together. Above it, gloo's ring is faster.
 _UNUSED_TAG = 0x70616365
 COMBINE: dict[Op, Callable[..., Tensor]] = {
     "sum": torch.add,
@@ -48,7 +48,7 @@ class AllReduceBuffer:
     tensor: Tensor
     sum: Callable[[], object]
     start_sum: Callable[[], Wait]  # Sums in the background; call what it returns to wait.
-    needs_core: bool = False  # Whether summing is this process's own work, and not the network's.
+    start_last_sum: Callable[[], Wait]  # The same, where no computing is left to overlap with.
 
 
 class Transport(ABC):
@@ -124,7 +124,7 @@ class LoneTransport(Transport):
 
     def allocate(self, count: int, dtype: torch.dtype) -> AllReduceBuffer:
         tensor = torch.zeros(count, dtype=dtype, device=self._device)
-        return AllReduceBuffer(tensor, _done, lambda: _done)
+        return AllReduceBuffer(tensor, _done, lambda: _done, lambda: _done)
 
     def abort(self) -> None:
         pass
@@ -151,11 +151,15 @@ class TorchTransport(Transport):
         self._group = process_group
         self._device = device
         self._timeout = timeout
+        self._held: list[Tensor] = []
         if timeout is not None:
             process_group.set_timeout(_NEVER)
 
     def all_reduce(self, tensor: Tensor, op: Op = "sum") -> None:
-        self._start_reduce(tensor, op)()
+        if self._held and op == "sum" and self._goes_direct(tensor):
+            self._sum_held(tensor)
+        else:
+            self._start_reduce(tensor, op)()
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> None:
         self._start_broadcast(tensor, source)()
@@ -193,9 +197,9 @@ class TorchTransport(Transport):
 
     def allocate(self, count: int, dtype: torch.dtype) -> AllReduceBuffer:
         tensor = torch.zeros(count, dtype=dtype, device=self._device)
-        return AllReduceBuffer(
-            tensor, lambda: self.all_reduce(tensor), lambda: self._start_reduce(tensor, "sum")
-        )
+        start = functools.partial(self._start_reduce, tensor, "sum")
+        last = functools.partial(self._hold, tensor) if self._goes_direct(tensor) else start
+        return AllReduceBuffer(tensor, lambda: self.all_reduce(tensor), start, last)
 
     def abort(self) -> None:
         if isinstance(self._group, dist.ProcessGroupGloo):
@@ -231,22 +235,41 @@ class TorchTransport(Transport):
         work = self._group.alltoall_base(*message, lengths, lengths, options)
         return functools.partial(self._wait, work)
 
-    def _start_direct(self, tensor: Tensor, op: Op) -> Wait:
+    def _goes_direct(self, tensor: Tensor) -> bool:
+        return tensor.is_cpu and 0 < tensor.nbytes * self.size <= _MOST_DIRECT_BYTES
+
+    def _hold(self, tensor: Tensor) -> Wait:
+        """Unless it is awaited first, its sum travels with the next small all-reduce."""
+        self._held.append(tensor)
+        return self._sum_held
+
+    def _sum_held(self, *more: Tensor) -> None:
+        tensors, self._held = [*self._held, *more], []
+        if tensors:
+            self._start_direct(tensors, "sum")()
+
+    def _start_direct(self, tensors: list[Tensor], op: Op) -> Wait:
         """In one hop. gloo's ring takes two for each member, which is all a small tensor costs."""
-        flat = tensor.view(-1)
-        arrive = self.start_all_to_all(flat.expand(self.size, -1).contiguous().view(-1))
+        flats = sorted((one.view(-1) for one in tensors), key=Tensor.element_size, reverse=True)
+        parts = list(map(as_bytes, flats))
+        if spare := -sum(one.nbytes for one in flats) % flats[0].element_size():
+            parts.append(parts[0][:spare])  # So that every part of every row is aligned.
+        arrive = self.start_all_to_all(torch.cat(parts * self.size))
 
         def finish() -> None:
-            first, second, *others = arrive()
-            COMBINE[op](first, second, out=flat)
-            for row in others:
-                COMBINE[op](flat, row, out=flat)
+            rows, start = arrive(), 0
+            for flat in flats:
+                first, second, *others = rows[:, start : start + flat.nbytes].view(flat.dtype)
+                COMBINE[op](first, second, out=flat)
+                for row in others:
+                    COMBINE[op](flat, row, out=flat)
+                start += flat.nbytes
 
         return finish
 
     def _start_reduce(self, tensor: Tensor, op: Op) -> Wait:
-        if tensor.is_cpu and 0 < tensor.nbytes * (self.size - 1) <= _MOST_DIRECT_BYTES:
-            return self._start_direct(tensor, op)
+        if self._goes_direct(tensor):
+            return self._start_direct([tensor], op)
         options = dist.AllreduceOptions()
         options.reduceOp = dist.ReduceOp(_TORCH_OPS[op])
         real = torch.view_as_real(tensor) if tensor.is_complex() else tensor

@@ -152,7 +152,8 @@ class SharedMemoryTransport(Transport):
             self._background = self._worker.submit(self._sum_in_place, pieces, count, False)
             return self._background.result
 
-        return AllReduceBuffer(own, sum_now, start_sum, needs_core=True)
+        # Summing is this process's own work, so a thread gains nothing once all else is done.
+        return AllReduceBuffer(own, sum_now, start_sum, lambda: sum_now)
 
     def abort(self) -> None:
         self._signals.abort()

@@ -1,5 +1,6 @@
 """Summing gradients in 16 bits, which halves what float32 ones send."""
 
+from collections.abc import Callable
 from typing import Literal
 
 import torch
@@ -31,14 +32,9 @@ def allocate_compressed(
     sent = transport.allocate(count, DTYPES[compression])
     tensor = torch.zeros_like(sent.tensor, dtype=dtype)
 
-    def sum_now() -> None:
+    def start(begin: Callable[[], Wait]) -> Wait:
         sent.tensor.copy_(tensor)
-        sent.sum()
-        tensor.copy_(sent.tensor)
-
-    def start_sum() -> Wait:
-        sent.tensor.copy_(tensor)
-        wait = sent.start_sum()
+        wait = begin()
 
         def finish() -> None:
             wait()
@@ -46,4 +42,9 @@ def allocate_compressed(
 
         return finish
 
-    return AllReduceBuffer(tensor, sum_now, start_sum, sent.needs_core)
+    return AllReduceBuffer(
+        tensor,
+        lambda: start(lambda: sent.sum)(),
+        lambda: start(sent.start_sum),
+        lambda: start(sent.start_last_sum),
+    )

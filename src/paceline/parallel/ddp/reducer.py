@@ -219,10 +219,8 @@ class Reducer:
         self._send(bucket)
 
     def _send(self, bucket: Bucket) -> None:
-        if bucket is self.buckets[-1] and bucket.buffer.needs_core:
-            self._waits.append(bucket.buffer.sum)  # Nothing is left to overlap with.
-        else:
-            self._waits.append(bucket.buffer.start_sum())
+        buffer, is_last = bucket.buffer, bucket is self.buckets[-1]
+        self._waits.append(buffer.start_last_sum() if is_last else buffer.start_sum())
 
     def _after_sum(self) -> None:
         """Before adding to a sum that every process holds, so that it counts once in the next."""
