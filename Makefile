@@ -3,7 +3,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PINS ?= constraints.txt
-QUICK := $(addprefix --ignore tests/,integration latest simulated accelerator)
+# These need no more than the quick tests do, but run with the integration tests.
+SLOW := parallel/test_axes.py engine/test_drawn_scripts.py metrics/test_torchmetrics.py checkpoint/test_kills.py
+PLAIN := $(addprefix --ignore tests/,integration latest simulated accelerator)
+QUICK := $(PLAIN) $(addprefix --ignore tests/,$(SLOW))
 SIMULATED := $(addprefix tests/,simulated accelerator engine parallel model optim data checkpoint metrics compat integration/compat/test_big_models.py)
 # Two files at a time, since many tests wait for a process to start or for a timeout.
 PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile
@@ -30,7 +33,7 @@ lint: $(VENV)/dev.installed
 
 # Needs Open MPI's mpirun and micromamba, and downloads a few small models.
 test-integration: $(VENV)/dev.installed bytecode $(SERVERS)/installed
-	$(PYTEST) tests/integration
+	$(PYTEST) $(addprefix tests/,integration $(SLOW))
 
 # On the simulated accelerator in tests/simulated. Building it needs a C++ compiler.
 test-simulated: $(VENV)/dev.installed bytecode simulated-device
@@ -44,11 +47,11 @@ test-gpu:
 rehearse-gpu: $(VENV)/dev.installed simulated-device
 	$(ON_SIMULATED) $(BIN)/python -m tests.accelerator.report
 
-# The quick tests, and the rehearsal, on the oldest torch. It takes about 5 GB.
+# The quick and the slow tests, and the rehearsal, on the oldest torch. It takes about 5 GB.
 test-oldest:
 	$(MAKE) VENV=.venv-oldest PINS=constraints-oldest.txt .venv-oldest/oldest.installed
 	$(MAKE) VENV=.venv-oldest bytecode simulated-device
-	PATH="$(abspath .venv-oldest/bin):$$PATH" .venv-oldest/bin/pytest -q $(QUICK)
+	PATH="$(abspath .venv-oldest/bin):$$PATH" .venv-oldest/bin/pytest -q $(PLAIN)
 	$(ON_SIMULATED) .venv-oldest/bin/python -m tests.accelerator.report
 
 # The whole suite on the newest torch, with torchvision. It takes about 7 GB.

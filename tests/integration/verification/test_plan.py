@@ -33,7 +33,8 @@ with paceline.tracking.Tracker(world, paceline.tracking.JSONL("log.jsonl")) as t
         engine.step()
         tracker.log({"loss": 1 / result.loss.item()}, step.index)
         checkpoints.save(step.index)
-        torch.save(engine.weights(), "weights.pt")
+        if "saves" in sys.argv:
+            torch.save(engine.weights(), "weights.pt")
         assert "fails" not in sys.argv, "its own fault"
 """
 WEIGHTS = 64 * 4096**2 * 4
@@ -54,7 +55,7 @@ def script(tmp_path):
 
 
 def test_replicas_hold_everything_and_no_file_is_touched(tmp_path, script):
-    text = plan(tmp_path, "-n", "8", script)
+    text = plan(tmp_path, "-n", "8", script, "saves")
     assert row(text, "weights") == [pytest.approx(WEIGHTS, rel=0.01)]
     assert row(text, "optimizer state") == [pytest.approx(2 * WEIGHTS, rel=0.01)]
     assert row(text, "data axis") == [pytest.approx(2 * 7 / 8 * WEIGHTS, rel=0.01)]
