@@ -198,12 +198,14 @@ def _serve(pipe, variables, init):
 
 @contextlib.contextmanager
 def _settings_restored(world):
-    """A bitwise engine changes its whole process, which the next test gets."""
+    """An engine changes its process, a bitwise one the most, and the next test gets that."""
     dynamo = {name: getattr(torch._dynamo.config, name) for name in _for_each_shape()}
     try:
         yield
     finally:
-        if (registry := registry_of(comm_of(world))).has_bitwise:
+        registry = registry_of(comm_of(world))
+        registry.models.clear()  # Or they stay until the garbage collector happens to run.
+        if registry.has_bitwise:
             registry.has_bitwise = False
             torch.use_deterministic_algorithms(False)
             torch.backends.mha.set_fastpath_enabled(True)

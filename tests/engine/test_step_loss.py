@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 
 import paceline
 from paceline import DDP, FSDP, Engine, Loss, OutOfStepError
@@ -83,6 +84,15 @@ def assert_as_plain(world, strategy, with_head, dtype=torch.float64):
 def test_the_gradient_and_batch_norm_are_the_plain_loops(world, with_head):
     for strategy in STRATEGIES.values():
         assert_as_plain(world, strategy, with_head)
+
+
+@distributed(3)
+def test_another_models_sharded_buffer_is_set_aside_without_a_message(world):
+    Engine(world, other := seeded(Encoder), strategy=FSDP())
+    prune.l1_unstructured(other.blocks[0].up, "weight", 0.5)  # Its mask is sharded as the weight.
+    mask = other.blocks[0].up.weight_mask.tolist()
+    assert_as_plain(world, FSDP(), with_head=False)
+    assert other.blocks[0].up.weight_mask.tolist() == mask
 
 
 @distributed(1, 3)

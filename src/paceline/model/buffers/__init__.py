@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from paceline._torch.autograd import version
 from paceline._torch.modules import is_persistent
+from paceline._torch.tensors import local
 from paceline.group import Communicator
 from paceline.model.buffers.batch_norm import RunningStatistics, norm_layers
 from paceline.model.buffers.others import OtherBuffers
@@ -215,9 +216,11 @@ def _warning_of_writes(sync: BufferSync) -> Iterator[None]:
 
 
 class SavedBuffers:
+    """Of a sharded buffer it keeps the shard, since one rank may do this without the others."""
+
     def __init__(self, models: Iterable[nn.Module]) -> None:
         self._kept = [
-            (module, name, buffer, buffer.clone())
+            (module, name, buffer, local(buffer).clone())
             for model in models
             for module in model.modules()
             for name, buffer in module.named_buffers(recurse=False)
@@ -226,5 +229,6 @@ class SavedBuffers:
 
     def restore(self) -> None:
         for module, name, buffer, values in self._kept:
-            buffer.data.copy_(values.detach())  # Keeps its version, which says whether it ran.
+            # Through `data`, which keeps the version that says whether it ran.
+            local(buffer).data.copy_(values.detach())
             module._buffers[name] = buffer
