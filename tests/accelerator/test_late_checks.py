@@ -81,6 +81,25 @@ def test_a_bad_weight_on_the_device_is_refused_everywhere_and_changes_nothing(wo
     run.assert_weights(before, limit=0)
 
 
+@pytest.mark.parametrize("calls", [2, 17])
+@distributed(1, 2)
+def test_a_bad_weight_in_the_first_of_several_calls_is_not_forgotten(world, calls):
+    run, batches = Run(Subject(world, DDP())), batches_of(6)
+    run.train([world.split(batches)])
+    before, done = run.engine.weights(), []
+    weighed = list(zip(batches, torch.tensor([5.0, -1.0]), strict=True))
+    with pytest.raises(ValueError, match="was negative or not finite"):
+        run.engine.backward(
+            lambda pair: paceline.Loss(run.loss(pair[0]).value, pair[1]), world.split(weighed)
+        )
+        for _ in range(1, calls):
+            done.append(run.engine.backward(run.loss, world.split(batches)))
+        run.engine.step()
+        run.train([world.split(batches)])
+    assert len(done) == min(calls, 16) - 1
+    run.assert_weights(before, limit=0)
+
+
 @distributed(2)
 def test_buffers_of_different_shapes_are_never_sent(world):
     model, _, engine = start(world, Centred)

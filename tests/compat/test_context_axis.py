@@ -137,7 +137,7 @@ def test_what_cannot_be_right_is_refused(world):
     accelerator = accelerator_for(ALONE)
     model = accelerator.prepare(parts_for(1)[0])
     with pytest.raises(ValueError, match="called the model with different inputs"):
-        model(torch.full((1, 8), world.rank))
+        model(torch.full((1, 8), world.rank, device=world.device))
     with pytest.raises(NotImplementedError, match="LocalSGD with cp_size"):
         compat.LocalSGD(accelerator, model, 2)
     with pytest.raises(ValueError, match="cannot take another layout"):

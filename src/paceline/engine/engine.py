@@ -149,7 +149,9 @@ class Engine:
         self._backend.state.meta_init.check()
         self._input_check.check(step)
         self._thawing.before_backward()
-        with self._step_work.backward(step) as notice:
+        is_same_step = self._has_gradients and bool(self._backend.optimizers)
+        late_checks = self._backend.comm.context.late_checks
+        with self._step_work.backward(step) as notice, late_checks.same_step(is_same_step):
             result = self._train_step.backward(loss_fn, step, step_loss)
         self._has_gradients, self._last_weight = True, result._weight
         self._warn(notice)
