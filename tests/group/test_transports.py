@@ -96,7 +96,7 @@ def test_every_process_gets_the_same_bits_every_time(kind, count):
     def check(transport):
         mine = torch.randn(100_003, generator=torch.Generator().manual_seed(transport.rank))
         buffer, totals = transport.allocate(len(mine), mine.dtype), []
-        for finish in (buffer.sum, lambda: buffer.start_sum()()):
+        for finish in (lambda: buffer.start_last_sum()(), lambda: buffer.start_sum()()):
             buffer.tensor.copy_(mine)
             finish()
             totals.append(buffer.tensor.clone())
@@ -115,7 +115,7 @@ def test_allocated_buffers(kind, count):
                 buffer = transport.allocate(length, dtype)
                 assert torch.equal(buffer.tensor, torch.zeros(length, dtype=dtype))
                 buffer.tensor.copy_(values(transport.rank, length, dtype))
-                buffer.sum()
+                buffer.start_last_sum()()
                 assert torch.equal(buffer.tensor, everyones(transport, length, dtype).sum(0))
 
     on_transport(count, kind, check)
@@ -150,7 +150,7 @@ def test_a_dead_peer_is_noticed(kind, in_background):
         if transport.rank == 1:
             os.kill(os.getpid(), signal.SIGKILL)
         with pytest.raises(RuntimeError) as caught:
-            buffer.start_sum()() if in_background else buffer.sum()
+            buffer.start_sum()() if in_background else buffer.start_last_sum()()
         return is_transport_error(caught.value)
 
     assert on_transport(2, kind, check, attempt, fresh=True, timeout=30)[0] is True
@@ -209,7 +209,7 @@ def test_the_memory_is_private_and_nothing_is_left_after_sigkill(tmp_path):
                 (tmp_path / f"map{transport.rank}").write_text(mapping)
         (tmp_path / "name").write_text(transport._signals._name)
         assert transport._signals._name in Path("/proc/net/unix").read_text()
-        buffer.sum()
+        buffer.start_last_sum()()
         os.kill(os.getpid(), signal.SIGKILL)
 
     on_transport(2, SharedMemoryTransport, check, attempt, fresh=True)
@@ -236,7 +236,7 @@ def test_gloo_takes_over_when_memory_is_short(limit):
         resource.setrlimit(getattr(resource, limit), (resource.RLIM_INFINITY,) * 2)
         assert buffer.tensor.untyped_storage().resizable()  # torch's own memory, not a mapping.
         buffer.tensor.fill_(world.rank + 1)
-        buffer.sum()
+        buffer.start_last_sum()()
         assert buffer.tensor.eq(3).all()
         assert world.gather([world.rank]) == [0, 1]
 

@@ -81,7 +81,7 @@ class _Mirror(Transport):
     def allocate(self, count: int, dtype: torch.dtype) -> AllReduceBuffer:
         tensor = torch.zeros(count, dtype=dtype)
         add_up = functools.partial(self.all_reduce, tensor)
-        return AllReduceBuffer(tensor, add_up, lambda: add_up, lambda: add_up)
+        return AllReduceBuffer(tensor, lambda: add_up, lambda: add_up)
 
     def abort(self) -> None:
         self._real.abort()

@@ -46,7 +46,6 @@ class AllReduceBuffer:
     """A tensor that is summed over the processes again and again, in place."""
 
     tensor: Tensor
-    sum: Callable[[], object]
     start_sum: Callable[[], Wait]  # Sums in the background; call what it returns to wait.
     start_last_sum: Callable[[], Wait]  # The same, where no computing is left to overlap with.
 
@@ -124,7 +123,7 @@ class LoneTransport(Transport):
 
     def allocate(self, count: int, dtype: torch.dtype) -> AllReduceBuffer:
         tensor = torch.zeros(count, dtype=dtype, device=self._device)
-        return AllReduceBuffer(tensor, _done, lambda: _done, lambda: _done)
+        return AllReduceBuffer(tensor, lambda: _done, lambda: _done)
 
     def abort(self) -> None:
         pass
@@ -199,7 +198,7 @@ class TorchTransport(Transport):
         tensor = torch.zeros(count, dtype=dtype, device=self._device)
         start = functools.partial(self._start_reduce, tensor, "sum")
         last = functools.partial(self._hold, tensor) if self._goes_direct(tensor) else start
-        return AllReduceBuffer(tensor, lambda: self.all_reduce(tensor), start, last)
+        return AllReduceBuffer(tensor, start, last)
 
     def abort(self) -> None:
         if isinstance(self._group, dist.ProcessGroupGloo):

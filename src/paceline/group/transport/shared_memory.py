@@ -61,7 +61,6 @@ class SharedMemoryTransport(Transport):
     def __init__(self, signals: Signals, windows: Tensor, fallback: Transport) -> None:
         self.rank = signals.rank
         self.size = signals.size
-        self.issued = 0
         self._signals = signals
         self._fallback = fallback
         # Two sets in turn: one meeting then proves both "written" and "the set before was read".
@@ -153,7 +152,7 @@ class SharedMemoryTransport(Transport):
             return self._background.result
 
         # Summing is this process's own work, so a thread gains nothing once all else is done.
-        return AllReduceBuffer(own, sum_now, start_sum, lambda: sum_now)
+        return AllReduceBuffer(own, start_sum, lambda: sum_now)
 
     def abort(self) -> None:
         self._signals.abort()

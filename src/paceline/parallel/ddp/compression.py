@@ -43,8 +43,5 @@ def allocate_compressed(
         return finish
 
     return AllReduceBuffer(
-        tensor,
-        lambda: start(lambda: sent.sum)(),
-        lambda: start(sent.start_sum),
-        lambda: start(sent.start_last_sum),
+        tensor, lambda: start(sent.start_sum), lambda: start(sent.start_last_sum)
     )
