@@ -22,12 +22,11 @@ from paceline.model.placement import all_gather_batches
 from paceline.optim.gradients import HALF
 from paceline.parallel.backend import Backend
 from paceline.parallel.registry import ForwardContext
+from paceline.parallel.trials import rounding
 from paceline.tensors.device import Number, is_readable, scalar_number
 from paceline.tensors.nested import map_tensors
 from paceline.tensors.rng import Generators, derive_seed
 
-# Of an output's norm. A GPU's kernels may round otherwise from one call to the next.
-_ROUNDING, _NARROW_ROUNDING = 1e-3, 5e-2
 _UNREPEATABLE = (
     "With step_loss, the function runs twice on each batch, and it gave other outputs the second "
     "time, so the gradient is wrong. It must not change its batch or weights, keep state, or draw "
@@ -145,9 +144,7 @@ class StepLoss:
                 continue
             is_narrow = self._backend.precision is not None or now.dtype in HALF
             now, then = (_widened(one.detach()).nan_to_num(0, 0, 0) for one in (now, then))
-            strays = (now - then).norm() > then.norm() * (
-                _NARROW_ROUNDING if is_narrow else _ROUNDING
-            )
+            strays = (now - then).norm() > then.norm() * rounding(is_narrow)
             if is_readable(strays):
                 _refuse_stray(bool(strays))
             else:

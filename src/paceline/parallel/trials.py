@@ -9,8 +9,6 @@ from torch import Tensor, nn
 from paceline.optim.gradients import HALF
 from paceline.tensors.rng import Generators
 
-_ROUNDING, _NARROW_ROUNDING = 1e-3, 5e-2
-
 
 @contextlib.contextmanager
 def trying_out(*modules: nn.Module) -> Iterator[None]:
@@ -28,8 +26,13 @@ def trying_out(*modules: nn.Module) -> Iterator[None]:
             part.training = True
 
 
+def rounding(is_narrow: bool) -> float:
+    """Of a result's norm. A GPU's kernels may round otherwise from one call to the next."""
+    return 5e-2 if is_narrow else 1e-3
+
+
 def differs(ours: Tensor, theirs: Tensor) -> bool:
     """By more than rounding. A NaN does not count. It waits for the device."""
     is_narrow = ours.dtype in HALF or torch.is_autocast_enabled(ours.device.type)
-    limit = ours.float().norm() * (_NARROW_ROUNDING if is_narrow else _ROUNDING)
+    limit = ours.float().norm() * rounding(is_narrow)
     return bool((ours.float() - theirs.float()).norm() > limit)

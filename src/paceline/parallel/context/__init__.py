@@ -65,10 +65,8 @@ def sum_over_tokens(grid: Grid, fn: Callable[..., Tensor], *tensors: Tensor) -> 
         )
     comm, length = comm_of(grid.context), tensors[0].shape[1]
     checked = comm.context.attachment(set[tuple[object, bool]])
-    if (
-        length
-        and (key := (getattr(fn, "__code__", type(fn)), torch.is_grad_enabled())) not in checked
-    ):
+    key = getattr(fn, "__code__", type(fn)), torch.is_grad_enabled()
+    if length and key not in checked:
         _check_sum(fn, tensors, comm.size)
         checked.add(key)
     if comm.size == 1 or length < comm.size:
