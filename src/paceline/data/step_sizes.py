@@ -78,3 +78,8 @@ def first_difference(ours: Changes, theirs: Changes) -> tuple[int, int, int] | N
         if one != other:
             return index, one, other
     return None
+
+
+def within_run(index: int, max_steps: int | None) -> int:
+    """A function need not have a size for the steps after `max_steps`."""
+    return index if max_steps is None else min(index, max_steps)

@@ -1,6 +1,5 @@
 """`Steps`: a run's batches, grouped into optimizer updates, and the position among them."""
 
-import copy
 import dataclasses
 import functools
 import sys
@@ -11,11 +10,11 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from weakref import WeakSet
 
 from paceline.data.boundaries import Boundaries, Watcher
-from paceline.data.checks import fingerprint_batch
 from paceline.data.progress import Progress, Saved, call_site, has_others
+from paceline.data.saved_positions import PositionFit, place_as_state
 from paceline.data.sharder import BatchSharder
 from paceline.data.source import Epoch, GlobalBatch, Place, Reading, checked_count
-from paceline.data.step_sizes import StepSizes, first_difference
+from paceline.data.step_sizes import StepSizes, first_difference, within_run
 from paceline.data.streams import ONLY_ONCE, is_read_once
 from paceline.group import Group, PerProcess, comm_of
 from paceline.tensors.device import to_device
@@ -120,6 +119,7 @@ class Steps(Generic[T]):
         )
         if self._sharder.batches == 0:
             raise ValueError(_EMPTY)
+        self._fit = PositionFit(self._sharder, self._sizes, self._max_steps, self._comm.size)
         self._origin = 0, 0, 0  # The index, epoch and batch from which these sizes have held.
         self._compared = range(0)
         self._has_warned_of_idling = False
@@ -181,8 +181,8 @@ class Steps(Generic[T]):
         return self._state_at(self._position)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        place = self._saved_place(state)
-        if self._comm.rank == 0 and (notice := self._other_data(state)):
+        place = self._fit.saved_place(state)
+        if self._comm.rank == 0 and (notice := self._fit.other_data(state, self._seed)):
             warnings.warn(notice, stacklevel=2)
         self._seed = state["seed"]
         turn = state["turn"] if state["inside_epoch"] else 0
@@ -193,7 +193,7 @@ class Steps(Generic[T]):
             turn,
             state["inside_epoch"],
             again=state.get("again", False),
-            given=self._given(state, place),
+            given=self._fit.given(state, place),
         )
         self._origin = tuple(state.get("origin", (0, 0, 0)))
         self._progress.step = None
@@ -228,11 +228,11 @@ class Steps(Generic[T]):
     def _plan_load(
         self, saved: dict[str, Any], skip: frozenset[str] = frozenset()
     ) -> dict[str, Any]:
-        if "settings" not in skip or "fit" not in saved or not self._other_sizes(saved):
-            self._saved_place(saved)
+        if "settings" not in skip or "fit" not in saved or not self._fit.other_sizes(saved):
+            self._fit.saved_place(saved)
             return saved
-        fit = saved["fit"] | {"batches_per_step": self._saved_sizes(saved["index"])}
-        given = self._given(saved, self._saved_place(saved | {"fit": fit}))
+        fit = saved["fit"] | {"batches_per_step": self._fit.saved_sizes(saved["index"])}
+        given = self._fit.given(saved, self._fit.saved_place(saved | {"fit": fit}))
         origin = saved["index"], saved["epoch"], given
         return saved | {"fit": fit, "given": given, "origin": origin}
 
@@ -261,10 +261,10 @@ class Steps(Generic[T]):
             "again": position.again,
             "given": position.given,
             "origin": self._origin,
-            "fit": {"batches_per_step": self._saved_sizes(position.index), **self._fit()},
+            "fit": {"batches_per_step": self._fit.saved_sizes(position.index), **self._fit.fixed()},
             "data": dict(self._sharder.data),
         }
-        place, sharder = _as_state(position.place), self._sharder
+        place, sharder = place_as_state(position.place), self._sharder
         differs = sharder.reading == "own" or sharder.has_state or sharder.shards is not None
         alike = sharder.reading == "all" and sharder.shards is None
         return state | {"place": PerProcess(place, alike=alike) if differs else place}
@@ -277,10 +277,6 @@ class Steps(Generic[T]):
         index = self._sizes.after(index, min(1, epochs), batches - given, most)
         return self._sizes.after(index, max(0, epochs - 1), batches, most)
 
-    def _within_run(self, index: int) -> int:
-        """A function need not have a size for the steps after `max_steps`."""
-        return index if self._max_steps is None else min(index, self._max_steps)
-
     def _check_sizes(self, index: int) -> None:
         """For this step and, where they are sure to come, many after it. It may communicate."""
         sizes, comm = self._sizes, self._comm
@@ -288,7 +284,7 @@ class Steps(Generic[T]):
             self._warn_of_idling(f"batches_per_step={sizes.fixed}", sizes.fixed, "every step")
             return
         if index not in self._compared and index != self._max_steps:
-            end = self._within_run(index + _COMPARED_AT_ONCE)
+            end = within_run(index + _COMPARED_AT_ONCE, self._max_steps)
             if self._epochs is not None and self._sharder.batches is not None:
                 end = max(index + 1, self._end(end))
             elif self._max_steps is None:  # Any step may be the last.
@@ -387,143 +383,7 @@ class Steps(Generic[T]):
         place = self._sharder.place_after(global_batch)
         return _Position(index, epoch + 1, place, loader_is_there=place.shards is None)
 
-    def _fit(self) -> dict[str, Any]:
-        """What a resumed run must find unchanged, whatever it skips."""
-        own, shards = self._sharder.reading == "own", self._sharder.shards
-        fit = self._sharder.shape | {"own_readers": self._comm.size if own else None}
-        return fit if shards is None else fit | {"shards": shards.count}
 
-    def _saved_sizes(self, index: int) -> int | list[tuple[int, int]]:
-        """Of a function, only the steps so far: a change to later ones simply takes effect."""
-        return self._sizes.fixed or self._sizes.changes(0, self._within_run(index))
-
-    def _other_sizes(self, state: dict[str, Any]) -> str | None:
-        """A line for an error, where the saved run had another `batches_per_step`."""
-        saved, fixed, index = state["fit"]["batches_per_step"], self._sizes.fixed, state["index"]
-        if isinstance(saved, int) and fixed is not None:
-            return None if saved == fixed else f"batches_per_step: saved {saved}, now {fixed}"
-        end = self._within_run(index)
-        then = [one for one in ([(0, saved)] if isinstance(saved, int) else saved) if one[0] < end]
-        found = first_difference(then, self._sizes.changes(0, end))
-        return found and f"batches_per_step at step {found[0]}: saved {found[1]}, now {found[2]}"
-
-    def _given(self, state: dict[str, Any], place: Place) -> int:
-        """Earlier releases did not save it, and their steps were all of one size."""
-        if "given" in state:
-            return int(state["given"])
-        if self._sharder.reading != "own" or self._sharder.batches is None:
-            return place.taken
-        per_step: int = state["fit"]["batches_per_step"]
-        return int(state["index"] % -(-self._sharder.batches // per_step)) * per_step
-
-    def _other_data(self, state: dict[str, Any]) -> str | None:
-        """A warning, where the loader was built over other rows than the saved run's."""
-        then, now = state.get("data"), self._sharder.data
-        if self._is_from_before_own(state):
-            return (
-                "The saved run did not know that this stream is split between processes, so it "
-                "passed over most of its rows. From here on, each row counts."
-            )
-        if state["fit"]["own_readers"] != self._fit()["own_readers"]:
-            return None
-        seed = state["seed"] if then is None else then["seed"]
-        if then is None:  # The first release saved no fingerprints.
-            differs = self._sharder.has_subset and state["seed"] != self._seed
-        else:  # Under one seed, rows that differ have more likely just moved, as paths do.
-            other_rows = then["rows"] != now["rows"] and seed != now["seed"]
-            differs = then["indices"] != now["indices"] or other_rows
-        if not differs:
-            return None
-        cure = "Split or shuffle the data with a generator that has a fixed seed."
-        if seed != now["seed"]:
-            cure = (
-                f"That run had the seed {seed}, and this one has {now['seed']}. "
-                f"Call paceline.seed(world, {seed}) before you build or split the data."
-            )
-        return (
-            f"The loader {'may hold' if then is None else 'holds'} other rows than in the saved "
-            f"run, as after another random split. Training may now see held-out rows. {cure}"
-        )
-
-    def _is_from_before_own(self, state: dict[str, Any]) -> bool:
-        """The first release did not look into wrappers, and read them as "all"."""
-        is_old = "data" not in state and state["fit"]["own_readers"] is None
-        return is_old and self._sharder.wraps_split
-
-    def _saved_place(self, state: dict[str, Any]) -> Place:
-        """This process's place in a saved state. Raises where the state does not fit."""
-        if "fit" not in state:
-            raise ValueError(f"A state with the keys {list(state)} was not saved from Steps.")
-        saved, current = dict(state["fit"]), self._fit()
-        if is_old := self._is_from_before_own(state):
-            saved |= {name: current[name] for name in ("own_readers", "samples")}
-        same_readers = saved["own_readers"] == current["own_readers"]
-        if not (same_readers or state["inside_epoch"]):  # Between epochs, all start afresh.
-            saved |= {name: current[name] for name in ("own_readers", "samples")}
-        lines = [
-            f"{words}: saved {saved.get(name)}, now {current.get(name)}"
-            for name, words in _FIT_WORDS.items()
-            if saved.get(name) != current.get(name)
-        ]
-        cure = _AS_IT_BEGAN
-        if other_sizes := self._other_sizes(state):
-            lines, cure = [other_sizes, *lines], f"{cure} {_SKIP_SETTINGS}"
-        if lines:
-            shown = "".join(f"\n  {line}" for line in lines)
-            raise ValueError(f"The saved position does not fit these Steps.{shown}\n{cure}")
-        place = state["place"]
-        if not same_readers:
-            return Place()
-        if self._sharder.shards is not None:
-            return _with_shards(self._sharder.shards.own, place)
-        if isinstance(place, PerProcess):
-            own = current["own_readers"] is not None
-            has_own = own and place.value is not None
-            place = place.value if has_own or place.saved is None else place.saved[0]
-        if is_old:
-            place = place | {"order": None}
-        if place["state"] is not None and not self._sharder.has_state:
-            return Place(place["taken"])
-        return Place(**place)
-
-
-def _as_state(place: Place) -> dict[str, Any]:
-    state = dict(vars(place))
-    for batch in state.pop("ahead"):
-        state["coming"] = fingerprint_batch(batch)
-    shards, state = state.pop("shards"), copy.deepcopy(state)
-    if shards is not None:
-        state["shards"] = {index: _as_state(one) for index, one in shards.items()}
-    return state
-
-
-def _with_shards(own: range, places: PerProcess) -> Place:
-    """This rank's place, from those of the ranks that read its shards in the saved run."""
-    saved = [one for one in (*(places.saved or ()), places.value) if one is not None]
-    if "shards" not in saved[-1]:  # It had not begun.
-        return Place()
-    found = {index: one for place in saved for index, one in place["shards"].items()}
-    if missing := [index for index in own if index not in found]:
-        raise ValueError(
-            f"The saved position lacks shard {missing[0]}, which another process read. Save and "
-            "load the Steps with Checkpoints, which keeps every process's part."
-        )
-    return Place(saved[-1]["taken"], shards={index: Place(**found[index]) for index in own})
-
-
-_FIT_WORDS = {
-    "samples": "dataset length",
-    "batch_size": "batch size",
-    "own_readers": "processes that read their own share",
-    "shards": "count of Shards",
-}
-_AS_IT_BEGAN = (
-    "Use the data and settings that the run began with, or load the other state without the steps."
-)
-_SKIP_SETTINGS = (
-    "To go on from the saved position with the script's batches_per_step, load with "
-    'skip=("steps.settings",), with your name for the Steps.'
-)
 _EMPTY = (
     "The loader is empty: it gives no batches. Check the dataset, and that drop_last does not "
     "drop its only batch."
