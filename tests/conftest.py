@@ -11,6 +11,9 @@ os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true",
     HF_HUB_DISABLE_TELEMETRY="1",
     DO_NOT_TRACK="1",
+    # torch's store looks up the name of each connection. A lost answer would stop it for 5 s,
+    # which is longer than the timeouts that many tests set.
+    RES_OPTIONS="timeout:1 attempts:5",
 )
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

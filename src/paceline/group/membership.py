@@ -8,6 +8,7 @@ import socket
 import sys
 import threading
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NoReturn
 
 import torch.distributed as dist
@@ -50,7 +51,7 @@ class Membership:
             with contextlib.suppress(dist.DistError, TimeoutError):
                 if self._terms.is_elastic:
                     return bool(self._ask("may_write"))
-                found = network.within(_STORE_SECONDS, lambda: self._ranks_store().get(ROUND_KEY))
+                found = network.within(_STORE_SECONDS, partial(self._ranks_store().get, ROUND_KEY))
                 return found.decode() == f"{self.job}/{self.round}"
         return False
 

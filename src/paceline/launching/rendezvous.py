@@ -10,6 +10,7 @@ import json
 import os
 import secrets
 import socket
+import threading
 import time
 from collections.abc import Callable, Mapping
 from datetime import timedelta
@@ -139,7 +140,7 @@ class StaticRendezvous(Rendezvous):
     def _connect(self) -> dist.Store:
         port, patience = self._job.port or DEFAULT_PORT, self._job.wait
         trouble = f"No launcher answered at {self.address}:{port}."
-        notice = f"Waiting for machine 0 at {self.address}:{port}."
+        notice, quiet = f"Waiting for machine 0 at {self.address}:{port}.", _NOTICE_SECONDS
         if self.rank == 0:
             # It waits as long as the others, since a new pod's name may take a minute to resolve.
             hint = " The address must be that of machine 0, which this one claims to be."
@@ -151,16 +152,17 @@ class StaticRendezvous(Rendezvous):
                 trouble = _port_trouble(port, error)
                 if error.errno != errno.EADDRINUSE:
                     raise LaunchError(trouble) from None
-                patience = 3.0
-        # Machine 0 goes by the address too, and so finds any other that claims its rank.
-        if patience > _NOTICE_SECONDS:
-            with contextlib.suppress(TimeoutError):
-                return connect_store(self.address, port, _NOTICE_SECONDS)
-            self._notify(notice)
+                notice = f"Port {port} is in use. Looking for another launcher on it."
+                patience, quiet = 3.0, 5.0
+        reminder = threading.Timer(quiet, self._notify, [notice])
+        reminder.start()
         try:
+            # Machine 0 goes by the address too, and so finds any other that claims its rank.
             return connect_store(self.address, port, patience)
         except TimeoutError:
             raise LaunchError(trouble) from None
+        finally:
+            reminder.cancel()
 
     def _meet(self) -> RendezvousInfo:
         # A launcher that replaces a lost one joins the attempt that the others are waiting at.

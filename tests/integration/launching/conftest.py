@@ -15,10 +15,14 @@ def enter(holder):
 
 
 @pytest.fixture
-def hosts(tmp_path):
-    """What to put before a command, to run it on each."""
+def namespaces():
     if not shutil.which("ip") or subprocess.run(["unshare", "-rn", "true"]).returncode:
         pytest.skip("it needs iproute2 and user namespaces")
+
+
+@pytest.fixture
+def hosts(tmp_path, namespaces):
+    """What to put before a command, to run it on each."""
     hold = ("sh", "-c", "echo up; exec sleep 900")
     with contextlib.ExitStack() as stack:
         first = stack.enter_context(started("unshare", "-rnu", *hold, folder=tmp_path))

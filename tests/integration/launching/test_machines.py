@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import socket
 from pathlib import Path
 
 from tests.launching.commands import LAUNCH, free_port, started, write
@@ -72,6 +73,16 @@ def test_a_lost_machine_is_replaced_and_a_signal_to_one_stops_both(tmp_path):
             replacement.process.send_signal(signal.SIGTERM)
             for job in (first, replacement):
                 assert job.finish().endswith("attempt 1\nstopped by SIGTERM\n")
+
+
+def test_a_port_that_another_program_has_is_named(tmp_path):
+    script = write(tmp_path / "train.py", "")
+    with socket.create_server(("127.0.0.1", 0)) as stranger:
+        port = stranger.getsockname()[1]
+        with machine(tmp_path, port, 0, "-n1", script) as job:
+            notice, error = job.finish(1).splitlines()
+    assert f"Port {port} is in use" in notice
+    assert f"Cannot listen on port {port}" in error and "--port" in error
 
 
 def test_two_machines_both_claim_rank_0(tmp_path):

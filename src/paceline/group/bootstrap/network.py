@@ -21,6 +21,9 @@ from paceline.group.bootstrap.cluster import LOOPBACK, gloo_interface
 T = TypeVar("T")
 
 _SIOCGIFADDR = 0x8915
+# torch's client and server both look up the name of each connection. glibc asks again after 5 s,
+# and gives up on three silent name servers, which is the most that it uses, after 28 s.
+_GREETING_SECONDS = 35.0
 
 
 def serve_store(address: str, port: int, *, for_others: bool = False) -> dist.TCPStore:
@@ -48,7 +51,10 @@ def serve_store(address: str, port: int, *, for_others: bool = False) -> dist.TC
 
 
 def connect_store(address: str, port: int, patience: float) -> dist.TCPStore:
-    """Raises TimeoutError after `patience` seconds, which is also the store's own timeout."""
+    """Raises TimeoutError if nothing listens within `patience` seconds, or it is not a store.
+
+    `patience` is also the store's own timeout.
+    """
     deadline = time.monotonic() + patience
     # torch's own retries print a stack of C++ frames for each, and back off for seconds.
     while True:
@@ -59,11 +65,13 @@ def connect_store(address: str, port: int, patience: float) -> dist.TCPStore:
             if time.monotonic() > deadline:
                 raise TimeoutError(f"{address}:{port}: {error.strerror or error}") from None
             time.sleep(0.05)
-    timeout = timedelta(seconds=patience)
+    limit = timedelta(seconds=max(patience, _GREETING_SECONDS))
     try:
-        return within(patience, lambda: dist.TCPStore(address, port, timeout=timeout))
+        store = within(limit.total_seconds(), lambda: dist.TCPStore(address, port, timeout=limit))
     except (dist.DistError, TimeoutError):
         raise TimeoutError(f"{address}:{port}: something else listens there") from None
+    store.set_timeout(timedelta(seconds=patience))
+    return store
 
 
 def within(seconds: float, call: Callable[[], T]) -> T:

@@ -9,7 +9,6 @@ import logging
 import socket
 import time
 from collections.abc import Iterator
-from datetime import timedelta
 
 import torch.distributed as dist
 
@@ -46,7 +45,6 @@ def open_store(cluster: ClusterEnvironment, timeout: float) -> dist.Store:
             f"Process {cluster.rank} could not reach process 0 or its launcher in {timeout:g} s "
             f"({error}). Check MASTER_ADDR and MASTER_PORT, and that it has started."
         ) from None
-    connected.set_timeout(timedelta(seconds=timeout))
     store = dist.PrefixStore(f"paceline/{cluster.job}", connected)
     meeting = (_host_meeting if cluster.rank == 0 else _join_meeting)(store, cluster, timeout)
     address = network.outward_address(meeting, address)
