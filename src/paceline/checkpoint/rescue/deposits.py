@@ -60,13 +60,9 @@ class Deposits:
     """`shared` names the objects that might differ between ranks without saying so."""
 
     def __init__(
-        self,
-        open_store: Callable[[], dist.Store],
-        recorder: FlightRecorder,
-        shared: Collection[str],
+        self, store: dist.Store, recorder: FlightRecorder, shared: Collection[str]
     ) -> None:
-        self._open_store, self._recorder, self._shared = open_store, recorder, shared
-        self._store: dist.Store | None = None
+        self._store, self._recorder, self._shared = store, recorder, shared
         self._changes: deque[_Digests] = deque(maxlen=_REMEMBERED_CHANGES)
         self._pending: list[_Pending] = []
         self._is_closed = self._is_busy = self._has_warned = False
@@ -161,19 +157,18 @@ class Deposits:
             is_due |= not all(one.alike for one in own)
         # After an abort, what was read from a device may never have been summed.
         if is_due and self._recorder.failure is None:
-            self._store = store = self._store or self._open_store()
-            keys = [self._put(store, f"value-{index}", one) for index, one in enumerate(packed)]
+            keys = [self._put(f"value-{index}", one) for index, one in enumerate(packed)]
             entry = {"serial": serial, "keys": keys, "own": now.own, "shared": now.shared}
-            self._put(store, "entry", json.dumps(entry))
+            self._put("entry", json.dumps(entry))
 
-    def _put(self, store: dist.Store, name: str, text: str | None) -> str | None:
+    def _put(self, name: str, text: str | None) -> str | None:
         """Gives its key. What has not changed is not sent again."""
         if text is None:
             return None
         count, last = self._sent.get(name, (-1, None))
         key = _key(self._recorder.rank, name, count := count + (text != last))
         if text != last:
-            store.set(key, text if name == "entry" else json.dumps(text))
+            self._store.set(key, text if name == "entry" else json.dumps(text))
             self._sent[name] = count, text
         return key
 

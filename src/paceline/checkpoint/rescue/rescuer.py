@@ -94,7 +94,8 @@ class Rescuer:
         ]
         if self._is_over:
             return
-        self._deposits = Deposits(self._open_store, context.recorder, self._shared)
+        # Connecting may take seconds, in which the first steps could not be saved.
+        self._deposits = Deposits(self._open_store(), context.recorder, self._shared)
         weakref.finalize(self, self._deposits.close).atexit = False
         self._settling = Settling(context.device, context.recorder, partial(_has_loss, context))
         weakref.finalize(self, self._settling.close).atexit = False
