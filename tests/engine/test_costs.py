@@ -36,7 +36,7 @@ def test_a_step_sums_its_gradients_with_its_totals_and_then_its_norm(world):
     assert of_second_step(torch.nn.BatchNorm1d, 12) == 3 * hop
 
 
-@distributed(3, machines=2)
+@distributed(3, machines=2, fresh=True)  # After a sharded model, predictions go in lockstep.
 def test_evaluating_more_batches_takes_no_more_messages(world):
     model, engine = trained(world)
 
