@@ -1,5 +1,6 @@
 """Loaders' workers leave a scheduler's signals to their rank, and still end with it."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -8,6 +9,7 @@ import time
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -117,3 +119,22 @@ def test_workers_end_with_a_rank_that_is_killed(tmp_path):
     (outcome,) = attempt(1, die, fresh=True, timeout=30)
     assert isinstance(outcome, Died)
     wait_until(lambda: not any(map(is_running, (tmp_path / "pids").read_text().split())), 5)
+
+
+@pytest.mark.parametrize("collects", [True, False])
+@distributed(1, fresh=True)
+def test_a_worker_leaves_its_ranks_garbage_alone(world, collects):
+    """A gloo group's destructor waits for threads that a forked worker does not have."""
+
+    def collecting(batch):
+        gc.collect()
+        return gc.isenabled()
+
+    cycle = [dist.ProcessGroupGloo(dist.HashStore(), 0, 1)]
+    cycle.append(cycle)
+    gc.collect()  # Now it is old, and only the next full collection finds it.
+    del cycle
+    (gc.enable if collects else gc.disable)()
+    loader = DataLoader([0], num_workers=1, collate_fn=collecting, timeout=20)
+    assert list(loader) == [collects]
+    assert gc.isenabled() == collects

@@ -10,6 +10,7 @@ that. So `Process.start` is wrapped, and knows a worker by its target.
 
 import contextlib
 import functools
+import gc
 import inspect
 import multiprocessing.util
 import os
@@ -59,10 +60,16 @@ def _start_shielded(process: Any, start: Callable[[Any], None]) -> None:
     theirs, ours = multiprocessing.Pipe(duplex=False)
     multiprocessing.util.register_after_fork(ours, Connection.close)
     call = inspect.signature(process._target).bind(*process._args)
-    call.arguments["init_fn"] = _Shield(call.arguments["init_fn"], handled, theirs)
+    collects = gc.isenabled()
+    call.arguments["init_fn"] = _Shield(call.arguments["init_fn"], handled, theirs, collects)
     process._args = call.args
-    with theirs:
-        _start_masked(process, start)
+    gc.disable()  # In a forked worker, until it has set the rank's objects aside.
+    try:
+        with theirs:
+            _start_masked(process, start)
+    finally:
+        if collects:
+            gc.enable()
     # Python's exit handler goes past `Process.terminate`, to this.
     process._popen.terminate = functools.partial(_terminate, weakref.proxy(process._popen), ours)
 
@@ -98,8 +105,13 @@ class _Shield:
     users_function: Callable[[int], None] | None
     handled: set[signal.Signals]  # By the rank, as for a `Stop` with signals of its own.
     line: Connection
+    collects: bool  # Whether the rank has the garbage collector on.
 
     def __call__(self, worker: int) -> None:
+        # The rank's garbage may hold a gloo group, whose destructor waits for the rank's threads.
+        gc.freeze()
+        if self.collects:
+            gc.enable()
         threading.Thread(target=self._end_with_rank, name="paceline-shield", daemon=True).start()
         for number in self.handled | _FROM_SCHEDULERS:
             is_unhandled = signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler)
